@@ -1,0 +1,102 @@
+cmake_minimum_required(VERSION 3.20)
+
+file(STRINGS include/suregrad.h version_line REGEX "^#define SG_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(suregrad VERSION ${version} LANGUAGES C
+        DESCRIPTION "Fused training kernels whose gradients can be trusted")
+
+option(SUREGRAD_OPENMP "Use OpenMP threads if the compiler has them" ON)
+option(SUREGRAD_TESTS "Build the C tests (needs cmocka)" OFF)
+option(SUREGRAD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(SUREGRAD_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include(GNUInstallDirs)
+
+if(MSVC)
+  add_compile_options(/W3 /fp:precise)
+  add_compile_definitions(_CRT_SECURE_NO_WARNINGS)
+else()
+  # The kernels say where a multiply-add is fused. If the compiler chose, a value could depend on
+  # whether it fell in a loop's vector body or in its tail.
+  add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math
+                      -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${SUREGRAD_WERROR}>:-Werror>)
+  add_compile_definitions(_DEFAULT_SOURCE)
+endif()
+if(SUREGRAD_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+set(sources
+    src/ops/loss/check.c
+    src/ops/loss/cross_entropy.c
+    src/ops/loss/job.c
+    src/ops/loss/linear/gradients.c
+    src/ops/loss/linear/linear.c
+    src/ops/loss/linear/logits.c
+    src/ops/loss/linear/plan.c
+    src/ops/loss/linear/tokens.c
+    src/ops/loss/softmax.c
+    src/ops/loss/stats.c
+    src/ops/machine.c
+    src/ops/matmul/pack.c
+    src/ops/matmul/product.c
+    src/ops/matmul/rows.c
+    src/reference/loss.c
+    src/runtime/call.c
+    src/runtime/cpu.c
+    src/runtime/dispatch.c
+    src/runtime/parallel.c
+    src/runtime/tensor.c
+    src/runtime/workspace.c)
+
+# The kernels are compiled once for both libraries, and the rest once for each, because only the
+# shared one may mark its functions for export on Windows.
+include(cmake/kernel_sets.cmake)
+add_library(suregrad SHARED ${sources} $<TARGET_OBJECTS:suregrad_kernels>)
+add_library(suregrad_static STATIC ${sources} $<TARGET_OBJECTS:suregrad_kernels>)
+target_compile_definitions(suregrad PRIVATE SG_BUILD_SHARED)
+if(NOT MSVC)
+  set_target_properties(suregrad_static PROPERTIES OUTPUT_NAME suregrad)
+endif()
+
+if(SUREGRAD_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+if(NOT OpenMP_C_FOUND)
+  message(STATUS "suregrad: building without OpenMP, so it will run on one thread")
+endif()
+
+foreach(library suregrad suregrad_static)
+  add_library(suregrad::${library} ALIAS ${library})
+  target_include_directories(${library} PRIVATE src PUBLIC
+                             $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_compile_definitions(${library} PRIVATE ${kernel_set_definitions})
+  target_link_libraries(${library} PRIVATE $<$<BOOL:${UNIX}>:m>)
+  if(OpenMP_C_FOUND)
+    target_link_libraries(${library} PRIVATE OpenMP::OpenMP_C)
+  endif()
+endforeach()
+
+if(SKBUILD)
+  set_target_properties(suregrad PROPERTIES PREFIX lib)
+  set_target_properties(suregrad_static PROPERTIES EXCLUDE_FROM_ALL ON)
+  install(TARGETS suregrad LIBRARY DESTINATION suregrad/lib RUNTIME DESTINATION suregrad/lib
+          ARCHIVE DESTINATION ${SKBUILD_NULL_DIR})
+else()
+  include(cmake/install.cmake)
+endif()
+
+if(SUREGRAD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

@@ -1,0 +1,183 @@
+"""Loads libsuregrad and mirrors the structs of suregrad.h.
+
+The library is plain C that knows nothing of Python or torch, so ctypes is the whole binding. It
+releases the GIL during a call.
+"""
+
+import ctypes
+import sys
+from ctypes import POINTER, c_char, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+# torch comes first, so that the library finds torch's OpenMP runtime already loaded and shares it.
+import torch
+
+from suregrad.errors import BackendError
+
+MAX_DIMS = 8
+DTYPES = {
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.float64: 4,
+    torch.int32: 5,
+    torch.int64: 6,
+}
+NATIVE, REFERENCE = 0, 1
+SAVED_HEADER_BYTES, SAVED_TOKEN_BYTES = 256, 48
+
+ERRORS: dict[int, type[Exception]] = {
+    1: ValueError,
+    2: TypeError,
+    3: IndexError,
+    4: ValueError,
+    5: MemoryError,
+    6: ValueError,
+    7: BackendError,
+}
+
+Cancel = ctypes.CFUNCTYPE(c_int, c_void_p)
+
+
+class View(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("ndim", c_int32),
+        ("shape", c_int64 * MAX_DIMS),
+        ("strides", c_int64 * MAX_DIMS),
+    )
+
+
+class Sized(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    _fields_ = (("struct_size", c_size_t),)
+
+    def __init__(self, *values: Any, **fields: Any) -> None:
+        super().__init__(ctypes.sizeof(type(self)), *values, **fields)
+
+
+class Context(Sized):
+    _fields_ = (
+        ("backend", c_int32),
+        ("threads", c_int32),
+        ("isa", c_char_p),
+        ("memory_budget", c_int64),
+        ("workspace", c_void_p),
+        ("workspace_size", c_int64),
+        ("cancel", Cancel),
+        ("cancel_data", c_void_p),
+        ("dry_run", c_int64),
+        ("workspace_needed", c_int64),
+        ("least_budget", c_int64),
+        ("message", c_char * 256),
+    )
+
+
+class Problem(Sized):
+    _fields_ = (
+        ("input", View),
+        ("weight", View),
+        ("bias", View),
+        ("target", View),
+        ("class_weight", View),
+        ("ignore_index", c_int64),
+        ("shift", c_int64),
+        ("logit_scale", c_double),
+        ("softcap", c_double),
+        ("round_to", c_int64),
+    )
+
+
+class Gradients(Sized):
+    _fields_ = (("input", View), ("weight", View), ("bias", View))
+
+
+class TokenStats(Sized):
+    _fields_ = tuple((name, c_void_p) for name in ("nll", "smooth", "logsumexp", "entropy", "argmax"))
+
+
+class Coefficients(Sized):
+    _fields_ = tuple(
+        (name, c_void_p) for name in ("nll", "smooth", "logsumexp", "logsumexp_squared", "entropy")
+    )
+
+
+class Info(Sized):
+    _fields_ = (("isa", c_char_p), ("threads", c_int32), ("openmp", c_int32))
+
+
+# The arguments of each function that returns a status, less its context.
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "sg_forward": (POINTER(Problem), POINTER(TokenStats), c_void_p, c_int64),
+    "sg_backward": (POINTER(Problem), c_void_p, c_int64, POINTER(Coefficients), POINTER(Gradients)),
+    "sg_forward_backward": (
+        POINTER(Problem),
+        POINTER(TokenStats),
+        POINTER(Coefficients),
+        POINTER(Gradients),
+    ),
+    "sg_get_info": (POINTER(Info),),
+    "sg_measure_peak": (c_int, c_double, POINTER(c_double)),
+}
+
+
+def _load() -> ctypes.CDLL:
+    name = "libsuregrad" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+    # An editable install keeps built files in a second folder of the package.
+    folders = sys.modules["suregrad"].__path__
+    paths = [path for folder in folders if (path := Path(folder, "lib", name)).exists()]
+    if not paths:
+        raise OSError(f"{name} was not built when suregrad was installed")
+    loaded = ctypes.CDLL(str(paths[0]))
+    for function, arguments in _ARGUMENTS.items():
+        getattr(loaded, function).argtypes = (*arguments, POINTER(Context))
+    loaded.sg_available_isa.restype = c_char_p
+    return loaded
+
+
+_library: ctypes.CDLL | None
+try:
+    _library, LOAD_ERROR = _load(), ""
+except (OSError, AttributeError) as error:
+    _library, LOAD_ERROR = None, str(error)
+
+
+def require() -> ctypes.CDLL:
+    if _library is None:
+        raise BackendError(
+            f"suregrad's C library is not available: {LOAD_ERROR}. Install a C compiler and "
+            "reinstall suregrad."
+        )
+    return _library
+
+
+def call(function: str, context: Context, *arguments: Any) -> None:
+    """Calls a function on torch's number of threads, and raises what its status stands for."""
+    context.threads = torch.get_num_threads()
+    status = getattr(require(), function)(*arguments, context)
+    if status != 0:
+        raise ERRORS.get(status, RuntimeError)(context.message.decode(errors="replace"))
+
+
+def info() -> Info:
+    result = Info()
+    call("sg_get_info", Context(), result)
+    return result
+
+
+def available_isas() -> list[str]:
+    """The kernel sets that this CPU can run, best first."""
+    names: list[str] = []
+    while name := require().sg_available_isa(len(names)):
+        names.append(name.decode())
+    return names
+
+
+def measure_peak(dtype: torch.dtype, seconds: float) -> float:
+    """Operations a second of a bare multiply-add loop on all threads."""
+    flops = c_double()
+    call("sg_measure_peak", Context(), DTYPES[dtype], seconds, flops)
+    return flops.value

@@ -1,0 +1,97 @@
+"""The `native` and `reference` backends: tensors handed to the C library as pointers and strides."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from suregrad.backends import library
+from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats, Wanted
+from suregrad.backends.interrupt import interruptible
+
+
+def _view(tensor: Tensor | None) -> library.View:
+    if tensor is None:
+        return library.View()
+    dtype = library.DTYPES[tensor.dtype]
+    return library.View(tensor.data_ptr(), dtype, tensor.ndim, tuple(tensor.shape), tensor.stride())
+
+
+def _pointer(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _problem(problem: Problem) -> library.Problem:
+    return library.Problem(
+        input=_view(problem.input),
+        weight=_view(problem.linear_weight),
+        bias=_view(problem.linear_bias),
+        target=_view(problem.labels.view(problem.input.shape[:-1])),
+        class_weight=_view(problem.class_weight),
+        ignore_index=-1,
+        logit_scale=problem.logit_scale,
+        softcap=problem.softcap,
+        round_to=library.DTYPES[problem.round_to] if problem.round_to else 0,
+    )
+
+
+def _new_stats(problem: Problem, wanted: Wanted) -> tuple[Stats, library.TokenStats]:
+    def new(wanted: bool, dtype: torch.dtype = torch.float64) -> Tensor | None:
+        return torch.empty_like(problem.labels, dtype=dtype) if wanted else None
+
+    stats = Stats(
+        nll=torch.empty_like(problem.labels, dtype=torch.float64),
+        logsumexp=torch.empty_like(problem.labels, dtype=torch.float64),
+        smooth=new(wanted.smooth),
+        entropy=new(wanted.entropy),
+        argmax=new(wanted.argmax, torch.int64),
+    )
+    pointers = {name: _pointer(array) for name, array in stats._asdict().items()}
+    return stats, library.TokenStats(**pointers)
+
+
+def _coefficients(coefficients: Coefficients) -> library.Coefficients:
+    return library.Coefficients(*map(_pointer, coefficients))
+
+
+class CBackend:
+    def __init__(self, code: int) -> None:
+        self._code = code
+
+    def stats_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
+        return torch.float64
+
+    def saved_layout(
+        self, tokens: int, kept_logits: int, input_dtype: torch.dtype, memory_budget: int
+    ) -> tuple[int, torch.dtype]:
+        # Pages of it that are never written take no memory, so an upper bound will do.
+        kept = torch.sym_min(4 * kept_logits, memory_budget) if self._code == library.NATIVE else 0
+        return library.SAVED_HEADER_BYTES + library.SAVED_TOKEN_BYTES * tokens + kept, torch.uint8
+
+    def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
+        stats, arrays = _new_stats(problem, wanted)
+        size = 0 if saved is None else saved.numel()
+        self._call("sg_forward", problem, arrays, _pointer(saved), size)
+        return stats
+
+    def backward(
+        self, problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients
+    ) -> None:
+        outputs = library.Gradients(*map(_view, gradients))
+        arrays = _coefficients(coefficients)
+        self._call("sg_backward", problem, saved.data_ptr(), saved.numel(), arrays, outputs)
+
+    def forward_backward(
+        self, problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients
+    ) -> Stats:
+        stats, arrays = _new_stats(problem, wanted)
+        outputs = library.Gradients(*map(_view, gradients))
+        self._call("sg_forward_backward", problem, arrays, _coefficients(coefficients), outputs)
+        return stats
+
+    def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
+        with interruptible() as cancel:
+            context = library.Context(
+                backend=self._code, memory_budget=problem.memory_budget, cancel=cancel
+            )
+            library.call(function, context, _problem(problem), *arguments)

@@ -1,0 +1,1 @@
+"""The losses: argument checks, labels, reductions and autograd, shared by every backend."""

@@ -1,0 +1,141 @@
+"""Labels and token weights: the shift, the checks on their values, and the mean's denominator.
+
+All that the host must know of them comes over in one transfer.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from suregrad.errors import NoLabelsWarning
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """How tokens count in a loss."""
+
+    dtype: torch.dtype
+    mean: bool = False
+    class_weight: Tensor | None = None
+    token_weight: Tensor | None = None
+    divisor: Tensor | None = None
+
+
+class Tokens(NamedTuple):
+    """Flat tensors, with -1 or 0 where a token is ignored."""
+
+    labels: Tensor
+    live: int
+    factor: Tensor  # token weight over denominator
+    label_factor: Tensor  # times the label's class weight
+
+
+def ordered_sum(values: Tensor) -> Tensor:
+    """A sum of a flat tensor. In float64 on the CPU, its order does not depend on the threads."""
+    if values.dtype == torch.float64 and values.device.type == "cpu" and values.numel() > 0:
+        return values.cumsum(0)[-1].clone()
+    return values.sum()
+
+
+def _shifted(values: Tensor, shift: int) -> Tensor:
+    """Flattens `values` after moving them `shift` positions earlier, with zeros behind."""
+    if shift:
+        values = torch.cat([values[..., shift:], torch.zeros_like(values[..., :shift])], dim=-1)
+    return values.reshape(-1)
+
+
+def _first(name: str, tensor: Tensor, mask: Tensor, shift: int) -> str:
+    """ "target[3, 17] is 50257", for the first element that the shifted, flat `mask` marks."""
+    position = mask.tolist().index(True) + shift
+    index: list[int] = []
+    for size in reversed(tensor.shape):
+        position, place = divmod(position, size)
+        index.insert(0, place)
+    return f"{name}{index or ''} is {tensor[tuple(index)].item()}"
+
+
+def _to_host(numbers: dict[str, Tensor]) -> dict[str, int]:
+    stacked = torch.stack([number.to(torch.int64) for number in numbers.values()])
+    return dict(zip(numbers, stacked.tolist(), strict=True))
+
+
+def _live_mask(target: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    if ignore_index < 0 and not target.dtype.is_signed:
+        # A huge unsigned label wraps to a negative one, which must not pass for ignore_index.
+        return torch.ones_like(labels, dtype=torch.bool)
+    return labels != ignore_index
+
+
+def _denominator(weighting: Weighting, label_factor: Tensor) -> Tensor | float:
+    """A number where the host has it already."""
+    divisor = weighting.divisor
+    if divisor is None:
+        return ordered_sum(label_factor) if weighting.mean else 1.0
+    if divisor.device.type == "cpu":
+        return float(divisor)
+    return divisor.to(label_factor.device, weighting.dtype)
+
+
+def _warn_no_labels(reason: str) -> None:
+    warnings.warn(
+        f"{reason}, so the mean loss is 0 and its gradients are zeros. If that is not meant, check "
+        "the masking and truncation of the labels.",
+        NoLabelsWarning,
+        stacklevel=2,
+    )
+
+
+def select_tokens(
+    target: Tensor, vocab: int, ignore_index: int, shift: int, weighting: Weighting
+) -> Tokens:
+    """Checks the labels and finds each token's share of the loss."""
+    labels = target.to(torch.int64)
+    live = _shifted(_live_mask(target, labels, ignore_index), shift)
+    labels = _shifted(labels, shift)
+    in_range = labels.clamp(0, vocab - 1)
+    bad = live & (labels != in_range)
+
+    factor = label_factor = live.to(weighting.dtype)
+    if weighting.token_weight is not None:
+        weights = _shifted(weighting.token_weight.to(weighting.dtype), shift)
+        factor = label_factor = torch.where(live, weights, factor)
+    if weighting.class_weight is not None:
+        classes = weighting.class_weight.index_select(0, in_range).to(weighting.dtype)
+        label_factor = torch.where(live, factor * classes, factor)
+    denominator = _denominator(weighting, label_factor)
+
+    numbers = {"live": live.sum(), "bad": bad.sum()}
+    if isinstance(denominator, Tensor):
+        numbers["zero"] = denominator == 0
+        if weighting.divisor is not None:
+            numbers["not_finite"] = denominator - denominator != 0
+        elif weighting.token_weight is not None:
+            numbers["negative"] = (factor < 0).sum()
+    found = _to_host(numbers)
+    if not isinstance(denominator, Tensor):
+        found.update(zero=denominator == 0, not_finite=not math.isfinite(denominator))
+
+    if found["bad"]:
+        raise IndexError(
+            f"{_first('target', target, bad, shift)}, but the vocabulary has {vocab} entries (0 to "
+            f"{vocab - 1}). Resize the head, or mark the token with ignore_index={ignore_index}."
+        )
+    if found.get("negative") and weighting.token_weight is not None:
+        raise ValueError(
+            f"{_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative weights "
+            'have no mean: pass a divisor, or use reduction="sum".'
+        )
+    if found.get("not_finite"):
+        raise ValueError(f"divisor is {float(denominator)}, but must be finite.")
+    if found["zero"]:
+        if weighting.divisor is not None:
+            _warn_no_labels("divisor is 0")
+        else:
+            _warn_no_labels("The tokens' weights sum to 0" if found["live"] else "Every label is ignored")
+        return Tokens(torch.full_like(labels, -1), 0, torch.zeros_like(factor), torch.zeros_like(factor))
+    labels = labels.masked_fill(~live, -1)
+    return Tokens(labels, found["live"], factor / denominator, label_factor / denominator)

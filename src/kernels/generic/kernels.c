@@ -1,0 +1,6 @@
+/* The kernel set for any CPU. */
+#include "kernels/generic/vector.h"
+
+#include "kernels/shared/table.h"
+
+const sg_kernels sg_kernels_generic = {.name = "generic", SHARED_KERNELS};

@@ -1,0 +1,112 @@
+/* The register tile of a matrix product, for either kind of word. */
+#ifndef SG_KERNELS_SHARED_MICRO_PRODUCT_H
+#define SG_KERNELS_SHARED_MICRO_PRODUCT_H
+
+enum { PANEL = TILE_VECTORS * SG_LANES, VECTOR_BYTES = SG_LANES * SG_WORD };
+
+/* sum + a * b, word by word. It is always a constant, and so is inlined. */
+typedef vec (*multiply_add)(vec a, vec b, vec sum);
+
+SG_INLINE vec vec_broadcast_word(const char *word) {
+    float value;
+    memcpy(&value, word, sizeof value);
+    return vec_set(value);
+}
+
+SG_INLINE void store_tile_row(const sg_micro_product *product, int row, const vec *sums,
+                              int vectors) {
+    const vec scale = vec_set(product->row_scale != NULL ? product->row_scale[row] : 1.0F);
+    float *c = product->c + row * product->c_row;
+    SG_UNROLL
+    for (int column = 0; column < vectors; column++, c += product->c_vector) {
+        vec_store(c, product->accumulate ? vec_fma(sums[column], scale, vec_load(c))
+                                         : vec_mul(sums[column], scale));
+    }
+}
+
+SG_INLINE void multiply_tile(const sg_micro_product *given, int vectors, multiply_add step) {
+    /* A copy, because the compiler must assume that a store to C changes the original. */
+    const sg_micro_product product = *given;
+    const char *a[TILE_ROWS];
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    SG_UNROLL
+    for (int row = 0; row < TILE_ROWS; row++) {
+        /* A short tile reads its first row again in place of the missing ones. */
+        a[row] = product.a + (row < product.rows ? row : 0) * product.a_row;
+        SG_UNROLL
+        for (int column = 0; column < vectors; column++) {
+            sums[row][column] = vec_set(0.0F);
+        }
+    }
+    const char *end = product.b + (ptrdiff_t)product.steps * PANEL * SG_WORD;
+    ptrdiff_t offset = 0;
+    for (const char *b = product.b; b < end; b += (ptrdiff_t)PANEL * SG_WORD) {
+        vec columns[TILE_VECTORS];
+        SG_UNROLL
+        for (int column = 0; column < vectors; column++) {
+            columns[column] = vec_load(b + (ptrdiff_t)column * VECTOR_BYTES);
+        }
+        SG_UNROLL
+        for (int row = 0; row < TILE_ROWS; row++) {
+            const vec word = vec_broadcast_word(a[row] + offset);
+            SG_UNROLL
+            for (int column = 0; column < vectors; column++) {
+                sums[row][column] = step(word, columns[column], sums[row][column]);
+            }
+        }
+        offset += product.a_step;
+    }
+    SG_UNROLL
+    for (int row = 0; row < TILE_ROWS; row++) {
+        if (row < product.rows) {
+            store_tile_row(&product, row, sums[row], vectors);
+        }
+    }
+}
+
+/* Gives each width a loop of its own. */
+SG_INLINE void multiply_any_width(const sg_micro_product *product, multiply_add step) {
+    if (TILE_VECTORS > 3 && product->vectors == 3) {
+        multiply_tile(product, 3, step);
+    } else if (TILE_VECTORS > 2 && product->vectors == 2) {
+        multiply_tile(product, 2, step);
+    } else if (TILE_VECTORS > 1 && product->vectors == 1) {
+        multiply_tile(product, 1, step);
+    } else {
+        multiply_tile(product, TILE_VECTORS, step);
+    }
+}
+
+enum { PEAK_OPERATIONS = 2 * PEAK_SUMS * SG_LANES };
+
+SG_INLINE float peak_loop(int rounds, multiply_add step) {
+    /* Each sum is also a factor, so that no product can be shared or moved out of the loop. */
+    float lanes[SG_LANES];
+    for (int lane = 0; lane < SG_LANES; lane++) {
+        lanes[lane] = -0.01F / (float)(rounds + lane);
+    }
+    const vec factor = vec_load(lanes);
+    vec sums[PEAK_SUMS];
+    SG_UNROLL
+    for (int index = 0; index < PEAK_SUMS; index++) {
+        sums[index] = vec_set(1.1F + (float)index);
+    }
+    for (int round = 0; round < rounds; round++) {
+        SG_UNROLL
+        for (int index = 0; index < PEAK_SUMS; index++) {
+            sums[index] = step(sums[index], factor, sums[index]);
+        }
+    }
+    SG_UNROLL
+    for (int index = 1; index < PEAK_SUMS; index++) {
+        sums[0] = vec_add(sums[0], sums[index]);
+    }
+    vec_store(lanes, sums[0]);
+    float total = 0.0F;
+    for (int lane = 0; lane < SG_LANES; lane++) {
+        total += lanes[lane];
+    }
+    return total;
+}
+
+#endif

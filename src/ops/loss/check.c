@@ -1,0 +1,149 @@
+/* Argument checks for every loss function. Nothing is written until they have all passed. */
+#include <float.h>
+#include <math.h>
+
+#include "ops/loss/job.h"
+
+static sg_status check_operand(sg_call *call, const char *name, const sg_tensor *tensor) {
+    SG_TRY(sg_check_floats(call, name, tensor));
+    if (tensor->dtype == SG_FLOAT64 && call->context.backend == SG_BACKEND_NATIVE) {
+        return SG_FAIL(call, SG_ERROR_DTYPE,
+                       "%s is float64, which the native backend would round. Use "
+                       "SG_BACKEND_REFERENCE.",
+                       name);
+    }
+    return SG_OK;
+}
+
+static sg_status check_head(sg_job *job) {
+    sg_call *call = job->call;
+    const sg_problem *problem = &job->problem;
+    SG_TRY(check_operand(call, "weight", &problem->weight));
+    if (problem->weight.ndim != 2 || problem->weight.shape[1] != job->hidden) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "weight has shape %s, but must be [vocabulary, %lld] to match input.",
+                       sg_format_list(problem->weight.shape, problem->weight.ndim).text,
+                       (long long)job->hidden);
+    }
+    job->vocab = problem->weight.shape[0];
+    if (sg_present(&problem->bias)) {
+        SG_TRY(check_operand(call, "bias", &problem->bias));
+        SG_TRY(sg_check_shape(call, "bias", &problem->bias, &job->vocab, 1));
+    }
+    return SG_OK;
+}
+
+static sg_status check_tensors(sg_job *job) {
+    sg_call *call = job->call;
+    const sg_problem *problem = &job->problem;
+    SG_TRY(check_operand(call, "input", &problem->input));
+    const int leading = problem->input.ndim - 1;
+    if (leading < 0) {
+        return SG_FAIL(call, SG_ERROR_VALUE, "input has no dimensions, but must be [..., D].");
+    }
+    job->tokens = sg_count(&problem->input, leading);
+    job->hidden = problem->input.shape[leading];
+    SG_TRY(check_head(job));
+    if (job->hidden == 0 || job->vocab == 0) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "The hidden size is %lld and the vocabulary has %lld entries. Both must be "
+                       "at least 1.",
+                       (long long)job->hidden, (long long)job->vocab);
+    }
+    SG_TRY(sg_check_integers(call, "target", &problem->target));
+    SG_TRY(sg_check_shape(call, "target", &problem->target, problem->input.shape, leading));
+    if (sg_present(&problem->class_weight)) {
+        SG_TRY(sg_check_floats(call, "class_weight", &problem->class_weight));
+        SG_TRY(sg_check_shape(call, "class_weight", &problem->class_weight, &job->vocab, 1));
+    }
+    return SG_OK;
+}
+
+static sg_status check_options(sg_call *call, const sg_problem *problem) {
+    if (problem->shift < 0 || (problem->shift > 0 && problem->target.ndim == 0)) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "shift is %lld, but must be 0 or more, and 0 for a single token.",
+                       (long long)problem->shift);
+    }
+    if (!(fabs(problem->logit_scale) <= FLT_MAX)) {
+        return SG_FAIL(call, SG_ERROR_VALUE, "logit_scale is %g, but must be finite in float32.",
+                       problem->logit_scale);
+    }
+    if (problem->softcap != 0 && !(problem->softcap >= FLT_MIN && problem->softcap <= FLT_MAX)) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "softcap is %g, but must be positive and finite in float32, or 0 for none.",
+                       problem->softcap);
+    }
+    if (problem->round_to != SG_NONE && !sg_is_16_bit(problem->round_to)) {
+        return SG_FAIL(call, SG_ERROR_DTYPE,
+                       "round_to is %lld, but must be SG_NONE, SG_BFLOAT16 or SG_FLOAT16.",
+                       (long long)problem->round_to);
+    }
+    return SG_OK;
+}
+
+static sg_status check_gradient(sg_job *job, const char *name, const sg_tensor *gradient,
+                                const sg_tensor *of) {
+    sg_call *call = job->call;
+    if (!sg_present(gradient)) {
+        return SG_OK;
+    }
+    if (!sg_present(of)) {
+        return SG_FAIL(call, SG_ERROR_VALUE, "%s is wanted, but the problem has no such tensor.",
+                       name);
+    }
+    if (gradient->dtype != of->dtype && gradient->dtype != SG_FLOAT32) {
+        return SG_FAIL(call, SG_ERROR_DTYPE,
+                       "%s.dtype is %d, but must be its tensor's (%d) or SG_FLOAT32.", name,
+                       (int)gradient->dtype, (int)of->dtype);
+    }
+    SG_TRY(sg_check_floats(call, name, gradient));
+    SG_TRY(sg_check_shape(call, name, gradient, of->shape, of->ndim));
+    if (gradient->data == of->data && sg_count(of, of->ndim) > 0) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "%s has the address of its tensor. Give it a buffer of its own.", name);
+    }
+    job->backward = true;
+    return sg_check_writable(call, name, gradient);
+}
+
+static sg_status check_labels(sg_job *job) {
+    const sg_tensor *target = &job->problem.target;
+    for (int64_t position = 0; position < job->tokens; position++) {
+        const int64_t source = sg_shifted(job, position);
+        const int64_t label = source < 0
+                                  ? job->problem.ignore_index
+                                  : sg_read_integer(target, sg_offset(target, target->ndim, source));
+        if (label == job->problem.ignore_index) {
+            continue;
+        }
+        if (label < 0 || label >= job->vocab) {
+            return SG_FAIL(job->call, SG_ERROR_LABEL,
+                           "target%s is %lld, but the vocabulary has %lld entries (0 to %lld). "
+                           "Resize the head, or mark the token with ignore_index=%lld.",
+                           sg_format_position(target, source).text, (long long)label,
+                           (long long)job->vocab, (long long)job->vocab - 1,
+                           (long long)job->problem.ignore_index);
+        }
+        job->live++;
+    }
+    return SG_OK;
+}
+
+sg_status sg_start_job(sg_job *job, sg_call *call, const sg_problem *problem,
+                       const sg_gradients *gradients) {
+    memset(job, 0, sizeof *job);
+    job->call = call;
+    SG_TRY(sg_read_struct(call, "problem", problem, &job->problem, sizeof job->problem));
+    SG_TRY(check_tensors(job));
+    SG_TRY(check_options(call, &job->problem));
+    if (gradients != NULL) {
+        sg_gradients *own = &job->gradients;
+        SG_TRY(sg_read_struct(call, "gradients", gradients, own, sizeof *own));
+        SG_TRY(check_gradient(job, "gradients.input", &own->input, &job->problem.input));
+        SG_TRY(check_gradient(job, "gradients.weight", &own->weight, &job->problem.weight));
+        SG_TRY(check_gradient(job, "gradients.bias", &own->bias, &job->problem.bias));
+    }
+    /* A dry run reads no data, so it can size a workspace before there is a batch. */
+    return call->context.dry_run ? SG_OK : check_labels(job);
+}

@@ -1,0 +1,206 @@
+/* sg_forward, sg_backward and sg_forward_backward: jobs whose objective is the caller's arrays. */
+#include "ops/loss/job.h"
+#include "runtime/sizes.h"
+
+static const uint64_t SAVED_MAGIC = 0x3164657661736773U; /* "sgsaved1" */
+
+_Static_assert(sizeof(sg_saved) <= SG_SAVED_LEAST(0), "the header must fit its place");
+_Static_assert(sizeof(sg_record) == SG_SAVED_LEAST(1) - SG_SAVED_LEAST(0), "one record a token");
+
+typedef struct arrays {
+    sg_token_stats stats;
+    sg_coefficients coefficients;
+} arrays;
+
+static void put(double *array, int64_t position, double value) {
+    if (array != NULL) {
+        array[position] = value;
+    }
+}
+
+static double get(const double *array, int64_t position) {
+    return array != NULL ? array[position] : 0.0;
+}
+
+static void report(const sg_job *job, sg_token token, const sg_terms *values, int64_t argmax) {
+    const sg_token_stats *stats = &((const arrays *)job->objective)->stats;
+    put(stats->nll, token.position, values->nll);
+    put(stats->smooth, token.position, values->smooth);
+    put(stats->logsumexp, token.position, values->logsumexp);
+    put(stats->entropy, token.position, values->entropy);
+    if (stats->argmax != NULL) {
+        stats->argmax[token.position] = argmax;
+    }
+}
+
+static sg_terms coefficients(const sg_job *job, sg_token token, double logsumexp) {
+    const sg_coefficients *given = &((const arrays *)job->objective)->coefficients;
+    const double squared = get(given->logsumexp_squared, token.position);
+    return (sg_terms){
+        .nll = get(given->nll, token.position),
+        .smooth = get(given->smooth, token.position),
+        .logsumexp = get(given->logsumexp, token.position) + 2.0 * squared * logsumexp,
+        .entropy = get(given->entropy, token.position),
+    };
+}
+
+static sg_status want_stats(sg_job *job, const sg_token_stats *stats) {
+    sg_token_stats *own = &((arrays *)job->objective)->stats;
+    SG_TRY(sg_read_struct(job->call, "token_stats", stats, own, sizeof *own));
+    job->forward = true;
+    job->smooth |= own->smooth != NULL;
+    job->entropy |= own->entropy != NULL;
+    job->argmax = own->argmax != NULL;
+    return SG_OK;
+}
+
+static sg_status want_gradients(sg_job *job, const sg_coefficients *given) {
+    sg_coefficients *own = &((arrays *)job->objective)->coefficients;
+    SG_TRY(sg_read_struct(job->call, "coefficients", given, own, sizeof *own));
+    job->smooth |= own->smooth != NULL;
+    job->entropy |= own->entropy != NULL;
+    return SG_OK;
+}
+
+static sg_status attach_saved(sg_job *job, const void *saved, int64_t size) {
+    const int64_t least = sg_add(SG_SAVED_LEAST(0), sg_mul(job->tokens, sizeof(sg_record)));
+    if (saved == NULL || (uintptr_t)saved % sizeof(double) != 0 || size < least) {
+        return SG_FAIL(job->call, SG_ERROR_VALUE,
+                       "saved must be 8-byte aligned and hold SG_SAVED_LEAST(tokens) = %lld bytes "
+                       "or more. saved_size is %lld.",
+                       (long long)least, (long long)size);
+    }
+    job->saved = (sg_saved *)saved;
+    job->saved_size = size;
+    return SG_OK;
+}
+
+/* The header fields that tie saved state to its problem. */
+static sg_saved describe(const sg_job *job) {
+    uint64_t hash = 0;
+    for (int64_t position = 0; position < job->tokens; position++) {
+        hash = (hash ^ (uint64_t)sg_label(job, position)) * 0x100000001B3U + 1;
+    }
+    return (sg_saved){.magic = SAVED_MAGIC,
+                      .backend = job->call->context.backend,
+                      .tokens = job->tokens,
+                      .live = job->live,
+                      .vocab = job->vocab,
+                      .hidden = job->hidden,
+                      .labels_hash = hash};
+}
+
+static sg_status check_saved(const sg_job *job) {
+    const sg_saved expected = describe(job);
+    if (memcmp(job->saved, &expected, offsetof(sg_saved, has_entropy)) != 0) {
+        return SG_FAIL(job->call, SG_ERROR_VALUE,
+                       "saved does not come from a successful sg_forward with these shapes, labels "
+                       "and backend. Run sg_forward again.");
+    }
+    if (job->entropy && !job->saved->has_entropy) {
+        return SG_FAIL(job->call, SG_ERROR_VALUE,
+                       "coefficients.entropy is set, but sg_forward was not asked for the entropy. "
+                       "Set token_stats.entropy there.");
+    }
+    return SG_OK;
+}
+
+static sg_status start(sg_job *job, sg_call *call, const sg_problem *problem,
+                       const sg_gradients *gradients, arrays *objective) {
+    SG_TRY(sg_start_job(job, call, problem, gradients));
+    job->objective = objective;
+    job->report = report;
+    job->coefficients = coefficients;
+    return SG_OK;
+}
+
+static sg_status run_forward(sg_job *job) {
+    const sg_status status = sg_run_job(job);
+    if (status == SG_ERROR_CANCELLED && job->saved != NULL) {
+        job->saved->magic = 0;
+    }
+    if (status != SG_OK || job->call->context.dry_run) {
+        return status;
+    }
+    const sg_terms zeros = {0};
+    for (int64_t position = 0; position < job->tokens; position++) {
+        if (sg_label(job, position) < 0) {
+            report(job, (sg_token){position, -1}, &zeros, -1);
+        }
+    }
+    if (job->saved != NULL) {
+        const sg_saved header = describe(job);
+        memcpy(job->saved, &header, offsetof(sg_saved, has_entropy));
+        job->saved->has_entropy = job->entropy;
+    }
+    return SG_OK;
+}
+
+static sg_status forward(sg_call *call, const sg_problem *problem, const sg_token_stats *stats,
+                         void *saved, int64_t saved_size) {
+    sg_job job;
+    arrays objective = {0};
+    SG_TRY(start(&job, call, problem, NULL, &objective));
+    SG_TRY(want_stats(&job, stats));
+    if (saved != NULL) {
+        SG_TRY(attach_saved(&job, saved, saved_size));
+    }
+    return run_forward(&job);
+}
+
+static sg_status backward(sg_call *call, const sg_problem *problem, const void *saved,
+                          int64_t saved_size, const sg_coefficients *given,
+                          const sg_gradients *gradients) {
+    sg_job job;
+    arrays objective = {0};
+    SG_TRY(start(&job, call, problem, gradients, &objective));
+    SG_TRY(want_gradients(&job, given));
+    if (!call->context.dry_run) {
+        SG_TRY(attach_saved(&job, saved, saved_size));
+        SG_TRY(check_saved(&job));
+    }
+    return job.backward ? sg_run_job(&job) : SG_OK;
+}
+
+static sg_status forward_backward(sg_call *call, const sg_problem *problem,
+                                  const sg_token_stats *stats, const sg_coefficients *given,
+                                  const sg_gradients *gradients) {
+    sg_job job;
+    arrays objective = {0};
+    SG_TRY(start(&job, call, problem, gradients, &objective));
+    SG_TRY(want_stats(&job, stats));
+    SG_TRY(want_gradients(&job, given));
+    return run_forward(&job);
+}
+
+sg_status sg_forward(const sg_problem *problem, const sg_token_stats *stats, void *saved,
+                     int64_t saved_size, sg_context *context) {
+    sg_call call;
+    sg_status status = sg_call_begin(&call, context);
+    if (status == SG_OK) {
+        status = forward(&call, problem, stats, saved, saved_size);
+    }
+    return sg_call_end(&call, status);
+}
+
+sg_status sg_backward(const sg_problem *problem, const void *saved, int64_t saved_size,
+                      const sg_coefficients *coefficients, const sg_gradients *gradients,
+                      sg_context *context) {
+    sg_call call;
+    sg_status status = sg_call_begin(&call, context);
+    if (status == SG_OK) {
+        status = backward(&call, problem, saved, saved_size, coefficients, gradients);
+    }
+    return sg_call_end(&call, status);
+}
+
+sg_status sg_forward_backward(const sg_problem *problem, const sg_token_stats *stats,
+                              const sg_coefficients *coefficients, const sg_gradients *gradients,
+                              sg_context *context) {
+    sg_call call;
+    sg_status status = sg_call_begin(&call, context);
+    if (status == SG_OK) {
+        status = forward_backward(&call, problem, stats, coefficients, gradients);
+    }
+    return sg_call_end(&call, status);
+}

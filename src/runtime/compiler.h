@@ -1,0 +1,34 @@
+/* What differs between compilers. */
+#ifndef SG_RUNTIME_COMPILER_H
+#define SG_RUNTIME_COMPILER_H
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define SG_X86_64 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define SG_AARCH64 1
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define SG_INLINE static inline __attribute__((always_inline))
+#define SG_PRINTF(string, first) __attribute__((format(printf, string, first)))
+#define SG_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define SG_LOAD_RELAXED(variable) __atomic_load_n(variable, __ATOMIC_RELAXED)
+#define SG_STORE_RELAXED(variable, value) __atomic_store_n(variable, value, __ATOMIC_RELAXED)
+#else
+#define SG_INLINE static __forceinline
+#define SG_PRINTF(string, first)
+#define SG_PREFETCH(address) ((void)(address))
+#define SG_LOAD_RELAXED(variable) (*(volatile int *)(variable))
+#define SG_STORE_RELAXED(variable, value) (*(volatile int *)(variable) = (value))
+#endif
+
+/* Unrolls a short loop of constant length in full, so that its arrays live in registers. */
+#if defined(__clang__)
+#define SG_UNROLL _Pragma("unroll")
+#elif defined(__GNUC__)
+#define SG_UNROLL _Pragma("GCC unroll 16")
+#else
+#define SG_UNROLL
+#endif
+
+#endif

@@ -1,0 +1,21 @@
+/* What this CPU and its operating system can run, and a thread's floating-point mode. */
+#ifndef SG_RUNTIME_CPU_H
+#define SG_RUNTIME_CPU_H
+
+#include <stdint.h>
+
+enum {
+    SG_CPU_AVX2 = 1,   /* with FMA and F16C */
+    SG_CPU_AVX512 = 2, /* F, DQ, BW and VL */
+    SG_CPU_AVX512_BF16 = 4,
+};
+
+int sg_cpu_features(void);
+
+/* Kernels run with rounding to nearest, exceptions masked and subnormal results flushed to zero.
+ * One known mode on every thread keeps results independent of which thread ran what, and
+ * subnormals from peaked logits would slow some CPUs a hundredfold. Returns the mode to restore. */
+uint64_t sg_enter_kernel_mode(void);
+void sg_leave_kernel_mode(uint64_t previous);
+
+#endif

@@ -1,0 +1,109 @@
+"""Runs a loss on a backend and compares it, value and gradients, with the oracle."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import oracle
+import suregrad
+
+LOSS_TOLERANCE = 2e-5
+GRADIENT_TOLERANCE = {
+    torch.float32: 2e-5,
+    torch.bfloat16: 0.004,
+    torch.float16: 0.0006,
+    torch.float64: 1e-10,
+}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@dataclass(frozen=True)
+class Runner:
+    backend: str
+    isa: str = ""
+    device: str = "cpu"
+
+    def __str__(self):
+        return f"{self.backend}-{self.isa or self.device}"
+
+    def call(self, function, *arguments, **options):
+        """Calls a suregrad function on this runner's device, and brings the result back."""
+        arguments = [self.move(argument) for argument in arguments]
+        options = {name: self.move(value) for name, value in options.items()}
+        result = function(*arguments, **options, backend=self.backend)
+        if isinstance(result, tuple):
+            return type(result)(*(part.cpu() for part in result))
+        return result.cpu()
+
+    def move(self, value):
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def loss(self, *arguments, **options):
+        return self.call(suregrad.linear_cross_entropy, *arguments, **options)
+
+    def least_budget(self, *arguments, function=suregrad.linear_cross_entropy, **options):
+        if self.backend == "reference":
+            return 1
+        with pytest.raises(ValueError, match="least that would do") as caught:
+            self.call(function, *arguments, **{**options, "memory_budget": 1})
+        return int(re.search(r"least that would do is (\d+)", str(caught.value))[1])
+
+
+NATIVE_RUNNERS = [Runner("native", isa) for isa in suregrad.backend_info()["available_isas"]]
+ALL_RUNNERS = [*NATIVE_RUNNERS, Runner("reference")]
+
+
+def random_problem(tokens, hidden, vocab, dtype=torch.float32, spread=2.0):
+    """Hidden states and a head that require grad, and labels. `spread` is the logits' deviation."""
+    leading = tokens if isinstance(tokens, tuple) else (tokens,)
+    input = torch.randn(*leading, hidden).to(dtype).requires_grad_()
+    weight = (torch.randn(vocab, hidden) * spread / hidden**0.5).to(dtype).requires_grad_()
+    return input, weight, torch.randint(vocab, leading)
+
+
+def assert_close(actual, expected, tolerance, what="result", floor=0.0):
+    """Relative L2 error. NaN fails. `floor` is the least norm that the error is measured against."""
+    assert actual is not None, f"{what} is missing"
+    assert actual.shape == expected.shape, what
+    error = (actual.detach().cpu().double() - expected.detach().double()).norm().item()
+    size = max(expected.detach().double().norm().item(), floor)
+    assert error <= tolerance * size, f"{what}: error {error:.3g} against a norm of {size:.3g}"
+
+
+def in_float64(tensor, round_to=None):
+    if tensor is None:
+        return None
+    rounded = tensor.detach().to(round_to or tensor.dtype)
+    return rounded.double().requires_grad_(tensor.requires_grad)
+
+
+def gradients_of(result, operands, upstream=None, **keywords):
+    wanted = {name: x for name, x in operands.items() if x is not None and x.requires_grad}
+    if not wanted:
+        return {}
+    upstream = torch.ones_like(result) if upstream is None else upstream.to(result.dtype)
+    found = torch.autograd.grad(result, list(wanted.values()), upstream, **keywords)
+    return dict(zip(wanted, found, strict=True))
+
+
+def check_loss(
+    runner, input, linear_weight, target, *, linear_bias=None, upstream=None, autocast=None, **options
+):
+    """Asserts that the loss and every gradient match float64, and returns them."""
+    operands = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
+    exact = {name: in_float64(tensor, autocast) for name, tensor in operands.items()}
+    with torch.autocast(runner.device, dtype=autocast, enabled=autocast is not None):
+        loss = runner.loss(target=target, **operands, **options)
+    expected = oracle.linear_cross_entropy(target=target, **exact, **options)
+    assert loss.dtype == torch.promote_types(input.dtype, torch.float32)
+    assert_close(loss, expected, min(LOSS_TOLERANCE, GRADIENT_TOLERANCE[input.dtype]), "loss")
+
+    gradients = gradients_of(loss, operands, upstream)
+    for name, wanted in gradients_of(expected, exact, upstream).items():
+        dtype = operands[name].dtype
+        assert gradients[name].dtype == dtype
+        tolerance = max(GRADIENT_TOLERANCE[dtype], GRADIENT_TOLERANCE[autocast or dtype])
+        assert_close(gradients[name], wanted, tolerance, f"gradient of {name}")
+    return loss, gradients
