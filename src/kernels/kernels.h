@@ -20,9 +20,21 @@ enum {
     /* Bytes in a word of a product's operands: one float, or two bfloat16 values that follow each
      * other along the dimension that is summed over. */
     SG_WORD = 4,
+    SG_CACHE_LINE = 64,
 };
 
 /* ---- Matrix products ------------------------------------------------------------------------- */
+
+/* Memory to prefetch: `runs` runs of `lines` cache lines. */
+typedef struct sg_lines {
+    const char *data;
+    ptrdiff_t stride;
+    int runs;
+    int lines;
+} sg_lines;
+
+/* A prefetch is issued every so many steps, which is about the pace at which memory answers. */
+enum { SG_STEPS_PER_LINE = 2 };
 
 /* C[i][j] = (accumulate ? C[i][j] : 0) + row_scale[i] * sum_k A[i][k] * B[k][j], where the sum is
  * taken in float32, from zero, in the order of k. */
@@ -35,6 +47,7 @@ typedef struct sg_micro_product {
     ptrdiff_t c_row;
     ptrdiff_t c_vector;
     const float *row_scale; /* NULL: ones */
+    sg_lines ahead;         /* at most steps / SG_STEPS_PER_LINE lines */
     int rows;               /* 1 to sg_matmul.rows */
     int vectors;            /* 1 to sg_matmul.panel / SG_LANES */
     int steps;
@@ -53,6 +66,9 @@ typedef struct sg_matmul {
     void (*multiply)(const sg_micro_product *product);
     /* Writes `rows` vectors as operands, and gives each lane's sum of the values as rounded. */
     void (*emit)(const float *values, int rows, const sg_strip_operands *to, float *sums);
+    /* Writes `columns` values as one step of panels that are `stride` bytes apart, padded with
+     * zeros to a whole vector. Pairs take their second value from `odd`, or 0 if that is NULL. */
+    void (*pack_step)(char *to, ptrdiff_t stride, const void *even, const void *odd, int columns);
     /* Repeats the multiply-add instruction on registers alone. */
     float (*peak)(int rounds);
     int peak_operations; /* in one round */
@@ -120,8 +136,6 @@ typedef struct sg_kernels {
     void (*from_float16)(float *to, const uint16_t *from, int count);
     void (*to_bfloat16)(uint16_t *to, const float *from, int count);
     void (*to_float16)(uint16_t *to, const float *from, int count);
-    /* to[i] holds even[i], then odd[i]. */
-    void (*interleave)(uint32_t *to, const uint16_t *even, const uint16_t *odd, int count);
 
     /* to = keep * to + from, where a `keep` of 0 does not read `to`. */
     void (*fold)(float *to, const float *from, float keep, int count);

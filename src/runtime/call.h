@@ -13,7 +13,7 @@ typedef struct sg_call {
     sg_context *caller;
     const sg_kernels *kernels;
     int threads;
-    int cancelled;
+    volatile int cancelled;
     double next_poll;
 } sg_call;
 

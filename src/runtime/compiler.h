@@ -14,12 +14,16 @@
 #define SG_PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define SG_LOAD_RELAXED(variable) __atomic_load_n(variable, __ATOMIC_RELAXED)
 #define SG_STORE_RELAXED(variable, value) __atomic_store_n(variable, value, __ATOMIC_RELAXED)
+#define SG_FETCH_INCREMENT(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
 #else
+#include <intrin.h>
+#define SG_FETCH_INCREMENT(counter) (_InterlockedIncrement64(counter) - 1)
 #define SG_INLINE static __forceinline
 #define SG_PRINTF(string, first)
 #define SG_PREFETCH(address) ((void)(address))
-#define SG_LOAD_RELAXED(variable) (*(volatile int *)(variable))
-#define SG_STORE_RELAXED(variable, value) (*(volatile int *)(variable) = (value))
+/* For variables that are declared volatile. */
+#define SG_LOAD_RELAXED(variable) (*(variable))
+#define SG_STORE_RELAXED(variable, value) (*(variable) = (value))
 #endif
 
 /* Unrolls a short loop of constant length in full, so that its arrays live in registers. */

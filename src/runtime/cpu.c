@@ -69,7 +69,7 @@ static int detect_features(void) {
 
 int sg_cpu_features(void) {
     /* CPUID traps to the hypervisor, so ask once. Threads that race store the same value. */
-    static int cached = -1;
+    static volatile int cached = -1;
     int features = SG_LOAD_RELAXED(&cached);
     if (features < 0) {
         features = detect_features();

@@ -20,19 +20,45 @@ static void run_task(sg_call *call, sg_task task, const void *data, int64_t inde
     sg_leave_kernel_mode(mode);
 }
 
+#if defined(_OPENMP)
+/* The next task of one thread's range, alone in its cache line. */
+typedef struct cursor {
+    _Alignas(SG_CACHE_LINE) volatile int64_t next;
+} cursor;
+
+static void run_ranges(sg_call *call, int64_t count, sg_task task, const void *data) {
+    cursor cursors[MOST_THREADS];
+    const int ranges = call->threads;
+    for (int range = 0; range < ranges; range++) {
+        cursors[range].next = count * range / ranges;
+    }
+#pragma omp parallel num_threads(ranges)
+    {
+        const int thread = omp_get_thread_num();
+        for (int turn = 0; turn < ranges; turn++) {
+            const int range = (thread + turn) % ranges;
+            const int64_t end = count * (range + 1) / ranges;
+            while (SG_LOAD_RELAXED(&cursors[range].next) < end) {
+                const int64_t index = SG_FETCH_INCREMENT(&cursors[range].next);
+                if (index < end) {
+                    run_task(call, task, data, index, thread);
+                }
+            }
+        }
+    }
+}
+#endif
+
 sg_status sg_parallel_for(sg_call *call, int64_t count, sg_task task, const void *data) {
-    int64_t index;
+    int64_t index = 0;
 #if defined(_OPENMP)
     /* One thread stays clear of OpenMP, whose pool does not survive into a forked worker. */
     if (call->threads > 1 && count > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(call->threads)
-        for (index = 0; index < count; index++) {
-            run_task(call, task, data, index, omp_get_thread_num());
-        }
-        return call->cancelled ? SG_ERROR_CANCELLED : SG_OK;
+        run_ranges(call, count, task, data);
+        index = count;
     }
 #endif
-    for (index = 0; index < count; index++) {
+    for (; index < count; index++) {
         run_task(call, task, data, index, 0);
     }
     return call->cancelled ? SG_ERROR_CANCELLED : SG_OK;

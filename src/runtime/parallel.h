@@ -4,8 +4,9 @@
 
 #include "runtime/call.h"
 
-/* `thread` is below call->threads, and no two running tasks share it. Tasks go to whichever thread
- * is free, so a result must depend on `task` alone. */
+/* `thread` is below call->threads, and no two running tasks share it. Each thread starts on a range
+ * of neighbouring tasks, whose data then stays in its cache, and afterwards helps the others. Who
+ * runs what therefore varies, and a result must depend on `task` alone. */
 typedef void (*sg_task)(const void *data, int64_t task, int thread);
 
 /* Runs tasks 0 to count - 1 in kernel mode (see cpu.h), and waits for them. The only failure is

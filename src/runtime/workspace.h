@@ -5,8 +5,6 @@
 
 #include "runtime/call.h"
 
-enum { SG_CACHE_LINE = 64 };
-
 typedef struct sg_workspace {
     char *base;  /* NULL while counting */
     void *owned; /* what to free, if the caller brought no workspace */

@@ -83,7 +83,7 @@ class Backend(Protocol):
         """The length and dtype of saved state with room for up to `kept_logits` logits."""
 
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
-        """Computes the statistics, and fills `saved`, which starts as zeros."""
+        """Computes the statistics, and fills `saved`."""
 
     def backward(
         self, problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients

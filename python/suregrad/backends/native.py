@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from suregrad import memory
 from suregrad.backends import library
 from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats, Wanted
 from suregrad.backends.interrupt import interruptible
@@ -90,8 +91,12 @@ class CBackend:
         return stats
 
     def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
+        arguments = (_problem(problem), *arguments)
+        context = library.Context(backend=self._code, memory_budget=problem.memory_budget, dry_run=1)
+        library.call(function, context, *arguments)
+        if context.workspace_needed >= memory.LARGE_BYTES:
+            workspace = memory.scratch(context.workspace_needed, torch.uint8, problem.input.device)
+            context.workspace, context.workspace_size = workspace.data_ptr(), workspace.numel()
         with interruptible() as cancel:
-            context = library.Context(
-                backend=self._code, memory_budget=problem.memory_budget, cancel=cancel
-            )
-            library.call(function, context, _problem(problem), *arguments)
+            context.cancel, context.dry_run = cancel, 0
+            library.call(function, context, *arguments)

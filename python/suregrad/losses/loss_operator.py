@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
+from suregrad import memory, torch_private
 from suregrad.backends.interface import Coefficients, Gradients, Stats, Wanted
-from suregrad.losses import operators, schedule, storage
+from suregrad.losses import operators, schedule
 from suregrad.losses.labels import Weighting, ordered_sum, select_tokens
 from suregrad.losses.operators import Head
 
@@ -81,7 +81,7 @@ def _run(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
         stats = backend.forward_backward(problem, wanted, coefficients, early)
     else:
         if options.schedule == schedule.KEEP:
-            saved = storage.lazy_zeros(*head.saved_layout(target.numel()), target.device)
+            saved = memory.scratch(*head.saved_layout(target.numel()), target.device)
         stats = backend.forward(problem, wanted, saved)
 
     losses = _token_losses(stats, coefficients)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from suregrad import backends, torch_private
+from suregrad import backends, memory, torch_private
 from suregrad.backends.interface import Backend, Coefficients, Gradients, Problem, Wanted
 from suregrad.losses import storage
 
@@ -103,7 +103,7 @@ def define(
     """Registers an operator. `run` and `fake` take a Head, then the operator's own arguments."""
 
     def kernel(*values: Any) -> Any:
-        with torch.no_grad(), torch_private.autocast_off(), storage.memory_errors():
+        with torch.no_grad(), torch_private.autocast_off(), memory.memory_errors():
             return run(Head(*values[:HEAD_LENGTH]), *values[HEAD_LENGTH:])
 
     def fake_kernel(*values: Any) -> Any:

@@ -30,6 +30,20 @@ static float peak_bfloat16(int rounds) {
     return peak_loop(rounds, vec_dot_pairs);
 }
 
+static void pack_step_bfloat16(char *to, ptrdiff_t stride, const void *even, const void *odd,
+                               int columns) {
+    for (int column = 0; column < columns; column += SG_LANES) {
+        const __mmask16 present = columns - column < SG_LANES ? (1U << (columns - column)) - 1 : 0xFFFF;
+        __m512i words =
+            _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(present, (const uint16_t *)even + column));
+        if (odd != NULL) {
+            const __m256i second = _mm256_maskz_loadu_epi16(present, (const uint16_t *)odd + column);
+            words = _mm512_or_si512(words, _mm512_slli_epi32(_mm512_cvtepu16_epi32(second), 16));
+        }
+        _mm512_storeu_si512(panel_vector(to, stride, column), words);
+    }
+}
+
 static void emit_bfloat16(const float *values, int rows, const sg_strip_operands *given,
                           float *sums) {
     static const uint16_t INTERLEAVE[2 * SG_LANES] = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
@@ -44,10 +58,14 @@ static void emit_bfloat16(const float *values, int rows, const sg_strip_operands
         const pairs rounded = {.bfloat16 = _mm512_cvtne2ps_pbh(odd, load_row(values, row))};
         const __m512i words = _mm512_permutexvar_epi16(order, rounded.bits);
         if (to.by_token != NULL) {
-            _mm512_storeu_si512(to.by_token + row / 2 * to.token_step, words);
+            char *step = to.by_token + row / 2 * to.token_step;
+            SG_PREFETCH(step + VECTOR_BYTES); /* the next strip's */
+            _mm512_storeu_si512(step, words);
         }
         if (to.by_entry != NULL) {
             char *entry = to.by_entry + row * to.entry_row;
+            SG_PREFETCH(entry + VECTOR_BYTES);
+            SG_PREFETCH(entry + to.entry_row + VECTOR_BYTES);
             _mm256_storeu_si256((__m256i *)entry, _mm512_castsi512_si256(rounded.bits));
             _mm256_storeu_si256((__m256i *)(entry + to.entry_row),
                                 _mm512_extracti64x4_epi64(rounded.bits, 1));
@@ -75,6 +93,7 @@ static void differentiate_kept(const sg_strip *strip, const sg_strip_terms *term
 static const sg_matmul matmul_bfloat16 = {
     .multiply = multiply_bfloat16,
     .emit = emit_bfloat16,
+    .pack_step = pack_step_bfloat16,
     .peak = peak_bfloat16,
     .peak_operations = 2 * PEAK_OPERATIONS,
     .per_word = 2,

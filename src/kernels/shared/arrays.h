@@ -37,12 +37,6 @@ static void to_float16(uint16_t *to, const float *from, int count) {
     }
 }
 
-static void interleave(uint32_t *to, const uint16_t *even, const uint16_t *odd, int count) {
-    for (int i = 0; i < count; i++) {
-        to[i] = even[i] | (uint32_t)odd[i] << 16;
-    }
-}
-
 static void fold(float *to, const float *from, float keep, int count) {
     if (keep == 0.0F) {
         memcpy(to, from, sizeof *to * (size_t)count);

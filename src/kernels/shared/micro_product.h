@@ -2,7 +2,16 @@
 #ifndef SG_KERNELS_SHARED_MICRO_PRODUCT_H
 #define SG_KERNELS_SHARED_MICRO_PRODUCT_H
 
-enum { PANEL = TILE_VECTORS * SG_LANES, VECTOR_BYTES = SG_LANES * SG_WORD };
+enum {
+    PANEL = TILE_VECTORS * SG_LANES,
+    VECTOR_BYTES = SG_LANES * SG_WORD,
+    STEP_BYTES = PANEL * SG_WORD,
+};
+
+/* Where the vector of `column` lies in one step of panels that are `stride` bytes apart. */
+SG_INLINE char *panel_vector(char *step, ptrdiff_t stride, int column) {
+    return step + (unsigned)column / PANEL * stride + (size_t)column % PANEL * SG_WORD;
+}
 
 /* sum + a * b, word by word. It is always a constant, and so is inlined. */
 typedef vec (*multiply_add)(vec a, vec b, vec sum);
@@ -24,6 +33,24 @@ SG_INLINE void store_tile_row(const sg_micro_product *product, int row, const ve
     }
 }
 
+/* Adds one step of the sum: word `offset` of each row of A, times one row of the panel. */
+SG_INLINE void multiply_step(vec sums[TILE_ROWS][TILE_VECTORS], const char *const a[TILE_ROWS],
+                             ptrdiff_t offset, const char *b, int vectors, multiply_add step) {
+    vec columns[TILE_VECTORS];
+    SG_UNROLL
+    for (int column = 0; column < vectors; column++) {
+        columns[column] = vec_load(b + (ptrdiff_t)column * VECTOR_BYTES);
+    }
+    SG_UNROLL
+    for (int row = 0; row < TILE_ROWS; row++) {
+        const vec word = vec_broadcast_word(a[row] + offset);
+        SG_UNROLL
+        for (int column = 0; column < vectors; column++) {
+            sums[row][column] = step(word, columns[column], sums[row][column]);
+        }
+    }
+}
+
 SG_INLINE void multiply_tile(const sg_micro_product *given, int vectors, multiply_add step) {
     /* A copy, because the compiler must assume that a store to C changes the original. */
     const sg_micro_product product = *given;
@@ -38,23 +65,24 @@ SG_INLINE void multiply_tile(const sg_micro_product *given, int vectors, multipl
             sums[row][column] = vec_set(0.0F);
         }
     }
-    const char *end = product.b + (ptrdiff_t)product.steps * PANEL * SG_WORD;
+    const char *b = product.b;
     ptrdiff_t offset = 0;
-    for (const char *b = product.b; b < end; b += (ptrdiff_t)PANEL * SG_WORD) {
-        vec columns[TILE_VECTORS];
-        SG_UNROLL
-        for (int column = 0; column < vectors; column++) {
-            columns[column] = vec_load(b + (ptrdiff_t)column * VECTOR_BYTES);
-        }
-        SG_UNROLL
-        for (int row = 0; row < TILE_ROWS; row++) {
-            const vec word = vec_broadcast_word(a[row] + offset);
+    for (int run = 0; run < product.ahead.runs; run++) {
+        const char *line = product.ahead.data + run * product.ahead.stride;
+        for (int left = product.ahead.lines; left > 0; left--, line += SG_CACHE_LINE) {
+            SG_PREFETCH(line);
             SG_UNROLL
-            for (int column = 0; column < vectors; column++) {
-                sums[row][column] = step(word, columns[column], sums[row][column]);
+            for (int index = 0; index < SG_STEPS_PER_LINE; index++) {
+                multiply_step(sums, a, offset, b, vectors, step);
+                offset += product.a_step;
+                b += STEP_BYTES;
             }
         }
+    }
+    for (const char *end = product.b + (ptrdiff_t)product.steps * STEP_BYTES; b < end;) {
+        multiply_step(sums, a, offset, b, vectors, step);
         offset += product.a_step;
+        b += STEP_BYTES;
     }
     SG_UNROLL
     for (int row = 0; row < TILE_ROWS; row++) {

@@ -11,7 +11,7 @@
 #define SHARED_KERNELS                                                                             \
     .float32 = &matmul_float32, .summarize = summarize, .differentiate = differentiate,            \
     .from_bfloat16 = from_bfloat16, .from_float16 = from_float16, .to_bfloat16 = to_bfloat16,      \
-    .to_float16 = to_float16, .interleave = interleave, .fold = fold, .fold_wide = fold_wide,      \
+    .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide,      \
     .add_scaled = add_scaled, .dot = dot
 
 #endif

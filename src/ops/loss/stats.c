@@ -158,6 +158,8 @@ static sg_status backward(sg_call *call, const sg_problem *problem, const void *
     if (!call->context.dry_run) {
         SG_TRY(attach_saved(&job, saved, saved_size));
         SG_TRY(check_saved(&job));
+    } else if (saved != NULL) {
+        SG_TRY(attach_saved(&job, saved, saved_size));
     }
     return job.backward ? sg_run_job(&job) : SG_OK;
 }

@@ -37,50 +37,27 @@ sg_left sg_pack_left(const sg_matmul *matmul, const sg_rows *from, sg_block bloc
     return (sg_left){buffer, row_bytes, SG_WORD};
 }
 
-/* One step of B across all its panels: a row of floats, or two of bfloat16 side by side. */
-static const void *read_step(const sg_matmul *matmul, const sg_rows *from, sg_block block, int step,
-                             void *buffer) {
-    static const uint16_t ZEROS[SG_PIECE] = {0};
-    const int64_t row = block.row + (int64_t)step * matmul->per_word;
-    if (matmul->per_word == 1) {
-        return sg_read_piece(from, row, block.column, block.columns, buffer);
+static const void *read_values(const sg_matmul *matmul, const sg_rows *from, sg_block block, int row,
+                               void *buffer) {
+    if (row >= block.rows) {
+        return NULL;
     }
-    uint16_t even[SG_PIECE];
-    uint16_t odd[SG_PIECE];
-    from->kernels->interleave(
-        buffer, sg_read_bfloat16_piece(from, row, block.column, block.columns, even),
-        row + 1 < block.row + block.rows
-            ? sg_read_bfloat16_piece(from, row + 1, block.column, block.columns, odd)
-            : ZEROS,
-        block.columns);
-    return buffer;
+    if (matmul->per_word == 2) {
+        return sg_read_bfloat16_piece(from, block.row + row, block.column, block.columns, buffer);
+    }
+    return sg_read_piece(from, block.row + row, block.column, block.columns, buffer);
 }
 
 void sg_pack_right(const sg_matmul *matmul, const sg_rows *from, sg_block block, sg_panels to) {
-    enum { VECTOR = SG_LANES * SG_WORD };
-    const int panel_bytes = matmul->panel * SG_WORD;
-    const int steps = (int)sg_words(matmul, block.rows);
     union {
         float floats[SG_PIECE];
-        uint32_t pairs[SG_PIECE];
-    } buffer;
-    for (int step = 0; step < steps; step++) {
-        const char *words = read_step(matmul, from, block, step, &buffer);
-        char *panel = to.data + (ptrdiff_t)step * panel_bytes;
-        int place = 0;
-        int left = block.columns * SG_WORD;
-        for (; left >= VECTOR; left -= VECTOR, words += VECTOR) {
-            memcpy(panel + place, words, VECTOR);
-            place += VECTOR;
-            if (place == panel_bytes && left > VECTOR) {
-                panel += to.stride;
-                place = 0;
-            }
-        }
-        if (left > 0) {
-            memset(panel + place, 0, VECTOR);
-            memcpy(panel + place, words, (size_t)left);
-        }
+        uint16_t halves[SG_PIECE];
+    } even, odd;
+    for (int row = 0; row < block.rows; row += matmul->per_word) {
+        matmul->pack_step(to.data, to.stride, read_values(matmul, from, block, row, &even),
+                          matmul->per_word == 2 ? read_values(matmul, from, block, row + 1, &odd) : NULL,
+                          block.columns);
+        to.data += (ptrdiff_t)matmul->panel * SG_WORD;
     }
 }
 

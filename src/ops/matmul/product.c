@@ -1,52 +1,66 @@
 #include "ops/matmul/product.h"
 
+#include "runtime/compiler.h"
 #include "runtime/sizes.h"
-#include "runtime/workspace.h"
 
-/* More requests at once than this would stall the core until memory answered. */
-enum { MOST_LINES_AT_ONCE = 48 };
-
+/* Deals the lines of a product's regions out to its register tiles. */
 typedef struct prefetcher {
     const sg_region *region;
     const sg_region *end;
     int64_t row;
-    int64_t offset;
-    int64_t share; /* lines for each register tile */
+    int64_t line;
+    int share; /* lines that are due with each tile */
+    int most;  /* that a tile can take */
+    int owed;
 } prefetcher;
 
-static prefetcher start_prefetch(const sg_region *regions, int64_t tiles) {
-    int64_t lines = 0;
-    for (int index = 0; index < SG_REGIONS; index++) {
-        lines += regions[index].rows * sg_ceil_div(regions[index].bytes, SG_CACHE_LINE);
-    }
-    const int64_t share = sg_min(sg_ceil_div(lines, sg_max(tiles, 1)), MOST_LINES_AT_ONCE);
-    return (prefetcher){regions, regions + SG_REGIONS, 0, 0, share};
+static int64_t row_lines(const sg_region *region) {
+    const int64_t before = (int64_t)((uintptr_t)region->data % SG_CACHE_LINE);
+    return sg_ceil_div(before + region->bytes, SG_CACHE_LINE);
 }
 
-SG_INLINE void prefetch_share(prefetcher *at) {
-    int64_t left = at->share * SG_CACHE_LINE;
-    while (left > 0 && at->region < at->end) {
-        if (at->row >= at->region->rows) {
-            at->region++;
-            at->row = 0;
-            continue;
-        }
-        const char *row = at->region->data + at->row * at->region->stride;
-        const int64_t stop = sg_min(at->region->bytes, at->offset + left);
-        for (; at->offset < stop; at->offset += SG_CACHE_LINE, left -= SG_CACHE_LINE) {
-            SG_PREFETCH(row + at->offset);
-        }
-        if (at->offset >= at->region->bytes) {
-            at->row++;
-            at->offset = 0;
-        }
+static prefetcher start_prefetch(const sg_product *product, int64_t tiles) {
+    int64_t lines = 0;
+    for (int index = 0; index < SG_REGIONS; index++) {
+        lines += product->ahead[index].rows * row_lines(&product->ahead[index]);
     }
+    const int most = product->steps / SG_STEPS_PER_LINE;
+    return (prefetcher){.region = product->ahead,
+                        .end = product->ahead + SG_REGIONS,
+                        .share = (int)sg_min(sg_ceil_div(lines, sg_max(tiles - 2, 1)), most),
+                        .most = most};
+}
+
+/* Whole rows if they are short, or else a piece of one. */
+SG_INLINE sg_lines next_share(prefetcher *at) {
+    for (; at->region < at->end && at->row >= at->region->rows; at->region++) {
+        at->row = 0;
+    }
+    if (at->region == at->end || at->share == 0) {
+        return (sg_lines){0};
+    }
+    const sg_region *region = at->region;
+    const int64_t lines = row_lines(region);
+    sg_lines share = {region->data + at->row * region->stride, region->stride, 1, 0};
+    at->owed = (int)sg_min(at->owed + at->share, at->most);
+    if (lines <= at->most / 2) {
+        share.lines = (int)lines;
+        share.runs = (int)sg_min(at->owed / share.lines, region->rows - at->row);
+        at->row += share.runs;
+    } else {
+        share.data += at->line * SG_CACHE_LINE;
+        share.lines = (int)sg_min(at->owed, lines - at->line);
+        at->line = at->line + share.lines < lines ? at->line + share.lines : 0;
+        at->row += at->line == 0;
+    }
+    at->owed -= share.runs * share.lines;
+    return share;
 }
 
 void sg_multiply(const sg_matmul *matmul, const sg_product *product) {
     const int panels = (int)sg_ceil_div(product->columns, matmul->panel);
     prefetcher ahead =
-        start_prefetch(product->ahead, panels * sg_ceil_div(product->rows, matmul->rows));
+        start_prefetch(product, panels * sg_ceil_div(product->rows, matmul->rows));
     sg_micro_product tile = {
         .a_row = product->a.row,
         .a_step = product->a.step,
@@ -65,7 +79,7 @@ void sg_multiply(const sg_matmul *matmul, const sg_product *product) {
             tile.c = c + row * product->c_row;
             tile.row_scale = product->row_scale != NULL ? product->row_scale + row : NULL;
             tile.rows = (int)sg_min(matmul->rows, product->rows - row);
-            prefetch_share(&ahead);
+            tile.ahead = next_share(&ahead);
             matmul->multiply(&tile);
         }
     }

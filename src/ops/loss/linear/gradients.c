@@ -50,8 +50,10 @@ static void count_span_rounding(const sg_step *step, sg_block span) {
     }
 }
 
-static void input_task(const sg_step *step, int64_t task, const sg_thread_scratch *scratch) {
+static void input_task(const void *data, int64_t task, int thread) {
+    const sg_step *step = data;
     const sg_engine *engine = step->engine;
+    const sg_thread_scratch *scratch = &engine->scratch[thread];
     const sg_job *job = engine->job;
     const sg_matmul *matmul = engine->gradient_matmul;
     const int64_t column = task % column_blocks(job) * SG_WIDTH;
@@ -222,8 +224,10 @@ static sg_panels column_panels(const sg_engine *engine, const head_block *head, 
     return panels;
 }
 
-static void head_task(const sg_step *step, int64_t task, const sg_thread_scratch *scratch) {
+static void head_task(const void *data, int64_t task, int thread) {
+    const sg_step *step = data;
     const sg_engine *engine = step->engine;
+    const sg_thread_scratch *scratch = &engine->scratch[thread];
     const sg_matmul *matmul = engine->gradient_matmul;
     const int64_t per_tile = head_tasks_per_tile(engine->job);
     sg_cell cell = sg_cell_at(step, task / per_tile, 0);
@@ -258,18 +262,8 @@ static void head_task(const sg_step *step, int64_t task, const sg_thread_scratch
     fold_head_block(step, &head, scratch->block);
 }
 
-static void gradient_task(const void *data, int64_t task, int thread) {
-    const sg_step *step = data;
-    const sg_thread_scratch *scratch = &step->engine->scratch[thread];
-    if (task < input_tasks(step)) {
-        input_task(step, task, scratch);
-    } else {
-        head_task(step, task - input_tasks(step), scratch);
-    }
-}
-
 sg_status sg_multiply_gradients(const sg_step *step) {
     const sg_job *job = step->engine->job;
-    return sg_parallel_for(job->call, input_tasks(step) + step->tiles * head_tasks_per_tile(job),
-                           gradient_task, step);
+    SG_TRY(sg_parallel_for(job->call, step->tiles * head_tasks_per_tile(job), head_task, step));
+    return sg_parallel_for(job->call, input_tasks(step), input_task, step);
 }

@@ -67,12 +67,10 @@ static void multiply_logits(const sg_step *step, int64_t task, const sg_thread_s
             .steps = (int)sg_words(matmul, block.columns),
             .accumulate = column > 0,
         };
-        /* Threads take tasks in turn, so this is the likeliest next one, here or in the next slab. */
-        const int64_t next_task = task + job->call->threads;
         if (column + columns < job->hidden) {
             look_ahead(engine, &cell, weight_block(job, &cell, column + columns, columns), &product);
-        } else if (step->first_tile + next_task / step->spans < engine->plan.tiles) {
-            const sg_cell next = cell_of_task(step, next_task);
+        } else if (task + 1 < step->tiles * step->spans) {
+            const sg_cell next = cell_of_task(step, task + 1);
             look_ahead(engine, &next, weight_block(job, &next, 0, columns), &product);
         }
         sg_multiply(matmul, &product);

@@ -1,12 +1,14 @@
 #include "ops/loss/linear/plan.h"
 
 #include "runtime/sizes.h"
-#include <stdlib.h>
-static int64_t knob(const char*n,int64_t d){const char*v=getenv(n);return v?atoll(v):d;}
 
-#define BEST_BLOCK knob("K_BLOCK",2304)
-#define SLAB_LOGITS knob("K_SLAB",3<<20)
 enum {
+    BEST_BLOCK = 2304,
+    /* Enough for many tasks between two meetings of the threads, and about the size of a last-level
+     * cache. */
+    SLAB_LOGITS = 3 << 20,
+    /* A larger chunk keeps more logits and is no faster. */
+    BEST_CHUNK = 768,
     LEAST_BLOCK = SG_PANEL_MULTIPLE,
     /* With fewer tokens in a chunk, streaming the head again costs more than recomputing. */
     LEAST_CHUNK = 192,
@@ -41,6 +43,10 @@ static int64_t thinnest_slab_bytes(const sg_job *job, const sg_matmul *matmul, i
     return sg_add(tile_bytes(matmul, block), sums);
 }
 
+static int64_t most_slab_tiles(const sg_plan *plan) {
+    return sg_min(sg_min(SLAB_LOGITS / (plan->block * SG_TILE), MOST_SLAB_TILES), plan->tiles);
+}
+
 /* Sets the block and the slab, and returns the bytes of the budget that they leave. */
 static int64_t plan_slab(const sg_job *job, sg_plan *plan, bool narrow) {
     const int64_t budget = job->call->context.memory_budget;
@@ -51,8 +57,7 @@ static int64_t plan_slab(const sg_job *job, sg_plan *plan, bool narrow) {
         plan->block = sg_round_up(plan->block / 2, LEAST_BLOCK);
     }
     const int64_t bytes = thinnest_slab_bytes(job, plan->matmul, plan->block, narrow);
-    const int64_t best = sg_min(SLAB_LOGITS / (plan->block * SG_TILE), MOST_SLAB_TILES);
-    plan->slab_tiles = sg_clamp(sg_min(best, share / bytes), 1, plan->tiles);
+    plan->slab_tiles = sg_clamp(share / bytes, 1, most_slab_tiles(plan));
     if (narrow && job->tokens > plan->block) {
         plan->head_sum_rows = sg_min(plan->slab_tiles * SG_TILE, job->vocab);
     }
@@ -79,12 +84,15 @@ static void plan_chunks(const sg_job *job, sg_plan *plan, int64_t room) {
     const int64_t sums =
         narrow ? head_sum_bytes(job, job->vocab) - head_sum_bytes(job, plan->head_sum_rows) : 0;
     const int64_t fitting = sg_max(room - sums, 0) / group_bytes * SG_PANEL_MULTIPLE;
+    const int64_t slab_bytes = plan->slab_tiles * tile_bytes(plan->matmul, plan->block);
     const bool all_fit = sg_mul(padded_tokens(job) / SG_PANEL_MULTIPLE, group_bytes) <= room;
     if (narrow && (all_fit || fitting < LEAST_CHUNK)) {
         plan->chunk = padded_tokens(job);
     } else {
-        plan->chunk = fitting >= LEAST_CHUNK ? sg_min(fitting, plan->block) : plan->block;
+        plan->chunk = sg_min(plan->block, fitting >= LEAST_CHUNK ? sg_min(fitting, BEST_CHUNK) : BEST_BLOCK);
         plan->block = plan->chunk;
+        /* The narrower block leaves room for a longer slab. */
+        plan->slab_tiles = sg_min(slab_bytes / tile_bytes(plan->matmul, plan->block), most_slab_tiles(plan));
         plan->head_sum_rows = narrow ? job->vocab : 0;
         room -= sums;
     }
@@ -114,7 +122,7 @@ sg_plan sg_plan_linear(const sg_job *job) {
         return plan;
     }
     const bool narrow = any_16_bit(&gradients->weight, &gradients->bias);
-    const int64_t room = plan_slab(job, &plan, job->saved != NULL ? narrow_head : narrow);
+    const int64_t room = plan_slab(job, &plan, job->forward && job->backward ? narrow : narrow_head);
 
     plan.chunk = narrow ? padded_tokens(job) : plan.block;
     if (job->saved != NULL) {
@@ -124,7 +132,9 @@ sg_plan sg_plan_linear(const sg_job *job) {
     }
     plan.head_sum_rows = narrow ? plan.head_sum_rows : 0;
     plan.span = (int)sg_min(plan.matmul->span, plan.block);
-    const int64_t spare_rows = 2 * SG_MIB / sg_mul(job->hidden, sizeof(double));
+    /* Beyond 2 MiB, parts are paid for by a budget that keeps no logits. */
+    const int64_t spare = 2 * SG_MIB + (plan.online ? sg_min(room, 16 * SG_MIB) : 0);
+    const int64_t spare_rows = spare / sg_mul(job->hidden, plan.wide_input_sums ? 8 : 4);
     plan.input_sum_rows = sg_clamp(spare_rows, plan.chunk, sg_mul(plan.chunk, MOST_PARTS));
     return plan;
 }

@@ -8,7 +8,7 @@ enum {
     /* Tokens in a task of this file. */
     GROUP = SG_LANES,
     /* A step wants this many input gradient tasks, to keep threads evenly loaded. */
-    BEST_INPUT_TASKS = 16,
+    BEST_INPUT_TASKS = 24,
 };
 
 static int64_t group_end(const sg_engine *engine, int64_t group) {

@@ -1,0 +1,5 @@
+import sys
+
+from suregrad.cli import main
+
+sys.exit(main())

@@ -1,0 +1,132 @@
+"""Measures one workload: each contender once for memory and error, then all in turn for time."""
+
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from suregrad.backends import library
+from suregrad.bench import contenders, measure
+from suregrad.bench.contenders import Contender, Outcome
+from suregrad.bench.workloads import DTYPES, Workload, make_batch
+
+LOSS_TOLERANCE = 2e-5
+GRADIENT_TOLERANCE = {"float32": 2e-5, "bfloat16": 0.004, "float16": 0.0006}
+_PEAK_SECONDS = 0.1
+# Some peers take minutes in bfloat16 on a CPU. One that is this slow is run only once.
+_SLOW_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    repeats: int = 5
+    peers: Sequence[str] = contenders.PEERS
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    options: dict[str, Any] = field(default_factory=dict)  # for our loss
+
+    @property
+    def steps(self) -> int:
+        """How often `run` reports progress, at most."""
+        return 1 + (1 + len(self.peers)) * (1 + self.repeats)
+
+
+@dataclass
+class Row:
+    name: str
+    seconds: float | None = None  # the median
+    runs: int = 0
+    gflops: float | None = None
+    extra_bytes: int | None = None  # at the peak, beyond inputs and gradients
+    loss_error: float | None = None
+    gradient_error: float | None = None
+    unavailable: str | None = None
+
+
+@dataclass
+class Result:
+    workload: Workload
+    rows: list[Row]  # ours first
+    peak_gflops: float | None
+    accurate: bool
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the fastest peer."""
+        ours, *peers = (row.seconds for row in self.rows)
+        times = [seconds for seconds in peers if seconds]
+        return min(times) / ours if times and ours else None
+
+    @property
+    def share_of_peak(self) -> float | None:
+        gflops = self.rows[0].gflops
+        return gflops / self.peak_gflops if gflops and self.peak_gflops else None
+
+
+def _examine(contender: Contender, exact: Outcome, device: torch.device) -> Row:
+    start = time.perf_counter()
+    outcome, peak = measure.peak_bytes(contender, device)
+    elapsed = time.perf_counter() - start
+    slow = elapsed > _SLOW_SECONDS and contender.name in ("eager", "chunked")
+    if not slow:  # the first call may have compiled, or loaded code
+        del outcome
+        outcome, peak = measure.peak_bytes(contender, device)
+    held = sum(gradient.nbytes for gradient in outcome.gradients)
+    gradients = (outcome.gradients[0][contender.batch.target >= 0], *outcome.gradients[1:])
+    errors = list(map(measure.relative_error, gradients, exact.gradients))
+    return Row(
+        contender.name,
+        seconds=elapsed if slow else None,
+        runs=int(slow),
+        extra_bytes=None if peak is None else max(peak - held, 0),
+        loss_error=measure.relative_error(outcome.loss, exact.loss),
+        gradient_error=math.nan if any(map(math.isnan, errors)) else max(errors),
+    )
+
+
+def _is_accurate(row: Row, workload: Workload) -> bool:
+    assert row.loss_error is not None
+    assert row.gradient_error is not None
+    tolerance = GRADIENT_TOLERANCE[workload.dtype]
+    return row.loss_error <= LOSS_TOLERANCE and row.gradient_error <= tolerance
+
+
+def run(workload: Workload, settings: Settings, report: Callable[[str], None]) -> Result:
+    device = settings.device
+    report("float64 answer")
+    batch = make_batch(workload, device)
+    exact = contenders.exact_outcome(workload, batch)
+    report(f"{contenders.OURS}: memory and error")
+    running = [contenders.ours(workload, batch, **settings.options)]
+    rows = {contenders.OURS: _examine(running[0], exact, device)}
+    for name in settings.peers:
+        report(f"{name}: memory and error")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                peer = contenders.peer(name, workload, batch)
+                rows[name] = _examine(peer, exact, device)
+            running += [] if rows[name].runs else [peer]
+        except Exception as error:  # a missing compiler, too little memory, an unsupported option
+            rows[name] = Row(name, unavailable=(str(error).strip() or repr(error)).splitlines()[0])
+    del exact
+
+    times: dict[str, list[float]] = {contender.name: [] for contender in running}
+    peaks = []
+    running[0]()  # measuring memory gave its scratch back
+    for repeat in range(settings.repeats):
+        if device.type == "cpu" and not library.LOAD_ERROR:
+            peaks.append(library.measure_peak(DTYPES[workload.dtype], _PEAK_SECONDS) / 1e9)
+        for contender in running:
+            report(f"{contender.name}: timing {repeat + 1} of {settings.repeats}")
+            times[contender.name].append(measure.seconds(contender, device))
+    for name, measured in times.items():
+        rows[name].seconds, rows[name].runs = statistics.median(measured), len(measured)
+    for row in rows.values():
+        row.gflops = workload.operations / row.seconds / 1e9 if row.seconds else None
+    peak = statistics.median(peaks) if peaks else None
+    return Result(workload, list(rows.values()), peak, _is_accurate(rows[contenders.OURS], workload))

@@ -1,0 +1,26 @@
+"""The `suregrad` command. Exit status: 0 healthy, 1 an error was found, 2 could not run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from suregrad.cli import bench
+from suregrad.version import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="suregrad", description="Fused training kernels whose gradients can be trusted."
+    )
+    parser.add_argument("--version", action="version", version=f"suregrad {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    bench.add_command(commands)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, TypeError, MemoryError, RuntimeError, OSError) as error:
+        print(f"suregrad: {error}", file=sys.stderr)
+        return 2
+    return status
