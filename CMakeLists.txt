@@ -39,11 +39,12 @@ set(sources
     src/ops/loss/check.c
     src/ops/loss/cross_entropy.c
     src/ops/loss/job.c
+    src/ops/loss/linear/cells.c
     src/ops/loss/linear/gradients.c
     src/ops/loss/linear/linear.c
-    src/ops/loss/linear/logits.c
     src/ops/loss/linear/plan.c
     src/ops/loss/linear/tokens.c
+    src/ops/loss/logits.c
     src/ops/loss/softmax.c
     src/ops/loss/stats.c
     src/ops/machine.c

@@ -41,3 +41,8 @@ elseif(TARGETS_SG_X86_64)
   add_kernel_set(avx512 ${avx512})
   add_kernel_set(avx512bf16 ${avx512} -mavx512bf16)
 endif()
+
+targets_architecture(SG_AARCH64)
+if(TARGETS_SG_AARCH64)
+  add_kernel_set(neon)
+endif()

@@ -132,7 +132,7 @@ static inline sg_context sg_context_default(void) {
 typedef struct sg_problem {
     size_t struct_size;
     sg_tensor input;        /* [..., D] hidden states. Rows of ignored tokens are never read. */
-    sg_tensor weight;       /* [V, D] */
+    sg_tensor weight;       /* [V, D]. If it is absent, input holds the logits themselves. */
     sg_tensor bias;         /* [V], optional */
     sg_tensor target;       /* [...], SG_INT32 or SG_INT64 */
     sg_tensor class_weight; /* [V], optional */
@@ -217,6 +217,10 @@ static inline sg_loss sg_loss_default(void) {
 /* The fused linear cross-entropy. `gradients` may be NULL. */
 SG_API sg_status sg_linear_cross_entropy(const sg_problem *problem, sg_loss *loss,
                                          const sg_gradients *gradients, sg_context *context);
+
+/* The same loss on logits that exist already: problem.input is [..., V], and weight is absent. */
+SG_API sg_status sg_cross_entropy(const sg_problem *problem, sg_loss *loss,
+                                  const sg_gradients *gradients, sg_context *context);
 
 /* ---- Per-token statistics, for autograd and for losses of your own --------------------------- */
 

@@ -115,6 +115,21 @@ typedef struct sg_strip_terms {
     float smooth[SG_LANES];
 } sg_strip_terms;
 
+/* ---- Pieces: consecutive logits of one token ------------------------------------------------- */
+
+/* The fields mean what those of a strip do. Each array has room for whole vectors. */
+typedef struct sg_piece {
+    float *values;
+    float *slopes;
+    float *class_weight; /* one for each value */
+    const char *ahead;   /* prefetched, ahead_step bytes further for each vector */
+    ptrdiff_t ahead_step;
+    int count;
+    int target;
+    float scale;
+    float softcap;
+} sg_piece;
+
 /* ---- A kernel set ---------------------------------------------------------------------------- */
 
 typedef struct sg_kernels {
@@ -130,6 +145,10 @@ typedef struct sg_kernels {
      * step of one vector. `max` is the one that e was taken from. Set only with `bfloat16`. */
     void (*differentiate_kept)(const sg_strip *strip, const sg_strip_terms *terms, const float *max,
                                const char *kept);
+
+    /* The same for a piece, with sums and terms in lane 0. The target's gradient is left unset. */
+    void (*summarize_piece)(const sg_piece *piece, int wanted, sg_strip_sums *sums);
+    void (*differentiate_piece)(const sg_piece *piece, const sg_strip_terms *terms);
 
     /* Contiguous conversions. Narrowing rounds to nearest even. */
     void (*from_bfloat16)(float *to, const uint16_t *from, int count);
@@ -153,5 +172,6 @@ extern const sg_kernels sg_kernels_generic;
 extern const sg_kernels sg_kernels_avx2;
 extern const sg_kernels sg_kernels_avx512;
 extern const sg_kernels sg_kernels_avx512bf16;
+extern const sg_kernels sg_kernels_neon;
 
 #endif

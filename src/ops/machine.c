@@ -20,7 +20,7 @@ sg_status sg_get_info(sg_info *info, sg_context *context) {
 }
 
 /* A task takes well under a millisecond, so threads of unequal speed all stay busy. */
-enum { PEAK_ROUNDS = 1 << 14, PEAK_TASKS_PER_THREAD = 256 };
+enum { PEAK_ROUNDS = 1 << 13, PEAK_TASKS_PER_THREAD = 64 };
 
 static void peak_task(const void *data, int64_t task, int thread) {
     (void)task;

@@ -29,6 +29,9 @@ static double read_weight(const sg_job *job, int64_t v, int64_t d) {
 static double product(const reference *self, int64_t v) {
     const sg_job *job = self->job;
     const sg_tensor *bias = &job->problem.bias;
+    if (!sg_present(&job->problem.weight)) {
+        return self->input[v];
+    }
     double sum = 0.0;
     for (int64_t d = 0; d < job->hidden; d++) {
         sum += self->input[d] * read_weight(job, v, d);
@@ -110,6 +113,11 @@ static void write_row(const sg_tensor *tensor, int64_t offset, const double *val
 static sg_status propagate(const reference *self, sg_token token) {
     const sg_job *job = self->job;
     const bool weight = sg_present(&job->gradients.weight);
+    const sg_tensor *input = &job->gradients.input;
+    if (!sg_present(&job->problem.weight)) {
+        write_row(input, sg_row_offset(input, token.position), self->gradient);
+        return SG_OK;
+    }
     memset(self->input_sums, 0, sizeof(double) * (size_t)job->hidden);
     for (int64_t v = 0; v < job->vocab; v++) {
         if (v % ENTRIES_PER_POLL == 0 && sg_poll_cancel(job->call)) {
@@ -123,7 +131,6 @@ static sg_status propagate(const reference *self, sg_token token) {
             }
         }
     }
-    const sg_tensor *input = &job->gradients.input;
     write_row(input, sg_row_offset(input, token.position), self->input_sums);
     return SG_OK;
 }

@@ -21,6 +21,9 @@ static const kernel_set KERNEL_SETS[] = {
 #if defined(SG_HAVE_AVX2)
     {&sg_kernels_avx2, SG_CPU_AVX2},
 #endif
+#if defined(SG_HAVE_NEON)
+    {&sg_kernels_neon, 0},
+#endif
     {&sg_kernels_generic, 0},
 };
 

@@ -23,6 +23,21 @@ def live_logprobs(input, linear_weight, target, ignore_index, shift, **logit_opt
     return live, labels[live], logits, logits.log_softmax(-1)
 
 
+def token_stats(input, linear_weight, target, *, ignore_index=-100, shift=0, memory_budget=None, **logit_options):
+    live, labels, logits, logprobs = live_logprobs(
+        input, linear_weight, target, ignore_index, shift, **logit_options
+    )
+    finite = logprobs.masked_fill(logprobs == -torch.inf, 0)
+    floats = (
+        logprobs.gather(1, labels[:, None])[:, 0],
+        -(logprobs.exp() * finite).sum(-1),
+        logits.logsumexp(-1),
+    )
+    zeros = torch.zeros(target.shape, dtype=torch.float64)
+    argmax = torch.full(target.shape, -1).masked_scatter(live, logits.argmax(-1))
+    return (*(zeros.masked_scatter(live, values) for values in floats), argmax)
+
+
 def linear_cross_entropy(
     input,
     linear_weight,

@@ -1,6 +1,9 @@
 """Runs a loss on a backend and compares it, value and gradients, with the oracle."""
 
+import contextlib
 import re
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -37,6 +40,9 @@ class Runner:
             return type(result)(*(part.cpu() for part in result))
         return result.cpu()
 
+    def autocast(self, dtype):
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device, dtype=dtype)
+
     def move(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
 
@@ -52,13 +58,26 @@ class Runner:
 
 
 NATIVE_RUNNERS = [Runner("native", isa) for isa in suregrad.backend_info()["available_isas"]]
-ALL_RUNNERS = [*NATIVE_RUNNERS, Runner("reference")]
+ALL_RUNNERS = [*NATIVE_RUNNERS, Runner("reference"), Runner("portable")]
+if torch.cuda.is_available():
+    ALL_RUNNERS.append(Runner("portable", device="cuda"))
+
+
+def run(*command, **keywords):
+    """Runs a program that must succeed, and returns what it printed."""
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, **keywords)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_python(*arguments, **keywords):
+    return run(sys.executable, *arguments, **keywords)
 
 
 def random_problem(tokens, hidden, vocab, dtype=torch.float32, spread=2.0):
     """Hidden states and a head that require grad, and labels. `spread` is the logits' deviation."""
     leading = tokens if isinstance(tokens, tuple) else (tokens,)
-    input = torch.randn(*leading, hidden).to(dtype).requires_grad_()
+    input = torch.randn((*leading, hidden)).to(dtype).requires_grad_()
     weight = (torch.randn(vocab, hidden) * spread / hidden**0.5).to(dtype).requires_grad_()
     return input, weight, torch.randint(vocab, leading)
 
@@ -94,7 +113,7 @@ def check_loss(
     """Asserts that the loss and every gradient match float64, and returns them."""
     operands = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
     exact = {name: in_float64(tensor, autocast) for name, tensor in operands.items()}
-    with torch.autocast(runner.device, dtype=autocast, enabled=autocast is not None):
+    with runner.autocast(autocast):
         loss = runner.loss(target=target, **operands, **options)
     expected = oracle.linear_cross_entropy(target=target, **exact, **options)
     assert loss.dtype == torch.promote_types(input.dtype, torch.float32)

@@ -1,6 +1,7 @@
 """Picks a backend by name, device and dtype."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
@@ -8,11 +9,14 @@ import torch
 from suregrad.backends import library
 from suregrad.backends.interface import Backend
 from suregrad.backends.native import CBackend
+from suregrad.backends.portable import PortableBackend
+from suregrad.backends.portable.plan import kept_share
 from suregrad.errors import BackendError
 
 BACKENDS: dict[str, Backend] = {
     "native": CBackend(library.NATIVE),
     "reference": CBackend(library.REFERENCE),
+    "portable": PortableBackend(),
 }
 NAMES = ("auto", "native", "reference", "portable", "gpu")
 
@@ -26,17 +30,42 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that `name` stands for. A named one that cannot run raises."""
     if name not in NAMES:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}.")
+    if name == "portable" or (name == "auto" and (device.type != "cpu" or library.LOAD_ERROR)):
+        return "portable"
     if name == "auto":
-        name = "reference" if dtype == torch.float64 else "native"
+        return "reference" if dtype == torch.float64 else "native"
     if name not in BACKENDS:
         raise BackendError(f'This version of suregrad has no "{name}" backend. Use backend="auto".')
+    if library.LOAD_ERROR:
+        raise BackendError(f'backend="{name}" cannot run. {library.LOAD_ERROR}')
     if device.type != "cpu":
-        raise ValueError(f'backend="{name}" runs on the CPU, but input is on {device}.')
+        raise ValueError(
+            f'backend="{name}" runs on the CPU, but input is on {device}. Use backend="auto".'
+        )
     if name == "native" and dtype == torch.float64:
         raise TypeError(
             'input is float64, which backend="native" would round. Use backend="reference" or "auto".'
         )
     return name
+
+
+_warned: set[str] = set()
+
+
+def warn_if_degraded(name: str, device: torch.device) -> None:
+    """Says, once, that the installation makes the CPU slower than it need be."""
+    if device.type == "cpu" and library.LOAD_ERROR:
+        message = f'{library.LOAD_ERROR} Until then it uses the slower "portable" backend.'
+    elif name == "native" and torch.get_num_threads() > 1 and not library.info().openmp:
+        message = (
+            "suregrad's C library was built without OpenMP, so it runs on one thread. Install "
+            "OpenMP for your compiler, and reinstall suregrad."
+        )
+    else:
+        return
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def kept_logit_bytes(name: str, dtype: torch.dtype, softcap: float) -> int:
@@ -45,17 +74,25 @@ def kept_logit_bytes(name: str, dtype: torch.dtype, softcap: float) -> int:
     return 2 if halves else 4
 
 
+def kept_bytes(name: str, memory_budget: int) -> int:
+    """About how much of a budget can hold logits."""
+    return kept_share(memory_budget) if name == "portable" else memory_budget
+
+
 def backend_info() -> dict[str, Any]:
     """What a call on the CPU would use now.
 
     Returns:
-        ``isa``, the kernel set; ``available_isas``, all that this CPU can run; ``threads``;
-        and ``openmp``, which is False for a build that runs on one thread.
+        ``isa``, the kernel set, or None without the C library; ``available_isas``, all that this
+        CPU can run; ``threads``; ``openmp``, False for a build that runs on one thread;
+        ``backends``, those that can be named; and ``library_error``, why the C library is missing.
     """
-    info = library.info()
+    info = None if library.LOAD_ERROR else library.info()
     return {
-        "isa": info.isa.decode(),
-        "available_isas": library.available_isas(),
-        "threads": info.threads,
-        "openmp": bool(info.openmp),
+        "isa": info.isa.decode() if info else None,
+        "available_isas": library.available_isas() if info else [],
+        "threads": info.threads if info else torch.get_num_threads(),
+        "openmp": bool(info and info.openmp),
+        "backends": list(BACKENDS) if info else ["portable"],
+        "library_error": library.LOAD_ERROR or None,
     }

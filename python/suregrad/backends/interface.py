@@ -14,8 +14,8 @@ from torch import Tensor
 class Problem:
     """Checked arguments. The tokens are the positions of `labels`, in row-major order."""
 
-    input: Tensor  # [..., D]
-    linear_weight: Tensor  # [V, D]
+    input: Tensor  # [..., D], or the logits themselves
+    linear_weight: Tensor | None  # [V, D]
     linear_bias: Tensor | None
     class_weight: Tensor | None
     labels: Tensor  # flat int64: already shifted, and -1 where ignored
@@ -27,12 +27,7 @@ class Problem:
 
     @property
     def vocab(self) -> int:
-        return self.linear_weight.shape[0]
-
-    @property
-    def operands(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The tensors that can have gradients."""
-        return self.input, self.linear_weight, self.linear_bias
+        return self.input.shape[-1] if self.linear_weight is None else self.linear_weight.shape[0]
 
 
 class Wanted(NamedTuple):

@@ -142,14 +142,16 @@ _library: ctypes.CDLL | None
 try:
     _library, LOAD_ERROR = _load(), ""
 except (OSError, AttributeError) as error:
-    _library, LOAD_ERROR = None, str(error)
+    _library = None
+    LOAD_ERROR = (
+        f"suregrad's C library is not available: {error}. Install a C compiler, and reinstall "
+        "suregrad with pip's -v to see its build."
+    )
 
 
 def require() -> ctypes.CDLL:
     if _library is None:
-        raise BackendError(
-            f"suregrad's C library is not available: {LOAD_ERROR}. Install a C compiler and "
-            "reinstall suregrad."
+        raise BackendError(LOAD_ERROR
         )
     return _library
 

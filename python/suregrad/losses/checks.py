@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from suregrad import torch_private
+from suregrad.backends.library import MAX_DIMS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEFAULT_BUDGET = 256 << 20
@@ -116,6 +117,27 @@ def check_target(
             f"target has shape {tuple(target.shape)}, but input calls for {shape}: one label for "
             "each token."
         )
+
+
+def check_logits(input: Tensor, target: Tensor) -> Tensor:
+    """Checks the shapes of F.cross_entropy, and returns the target with one label for each token."""
+    check_floats("input", input)
+    if input.ndim == 0 or input.shape[min(1, input.ndim - 1)] == 0:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}, but must be [C], [N, C] or [N, C, d1, ...] with "
+            "at least one class."
+        )
+    check_tensor("target", target, input.device)
+    if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
+        target = target[0]
+    shape = (input.shape[0], *input.shape[2:]) if input.ndim > 1 else ()
+    check_target(target, shape, tuple(input.shape), input.device)
+    return target
+
+
+def within_dimension_limit(input: Tensor) -> Tensor:
+    """Backends count tokens in row-major order, so they need not see every leading dimension."""
+    return input.flatten(0, -2) if input.ndim > MAX_DIMS else input
 
 
 def check_token_weight(token_weight: Any, target: Tensor) -> None:

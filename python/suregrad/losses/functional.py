@@ -1,11 +1,91 @@
-"""The loss functions that users call."""
+"""The loss functions that users call. torch.compile traces them, down to one operator each."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from suregrad import backends
-from suregrad.backends.library import MAX_DIMS
-from suregrad.losses import checks, loss_operator, schedule  # noqa: F401  (registers the operator)
+from suregrad.losses import checks, loss_operator, schedule, stats_operator
+from suregrad.losses.operators import Head
+
+
+class TokenStats(NamedTuple):
+    """Each has the target's shape. Ignored positions hold 0, 0, 0 and -1."""
+
+    logprob: Tensor
+    entropy: Tensor
+    logsumexp: Tensor
+    argmax: Tensor
+
+
+def _head(
+    operands: tuple[Tensor, Tensor | None, Tensor | None],
+    weight: Tensor | None,
+    round_to: torch.dtype | None,
+    *,
+    logit_scale: float,
+    softcap: float | None,
+    memory_budget: int | None,
+    backend: str,
+) -> Head:
+    input, linear_weight, linear_bias = operands
+    head = Head(
+        checks.within_dimension_limit(input),
+        linear_weight,
+        linear_bias,
+        weight,
+        checks.logit_scale(logit_scale),
+        checks.softcap(softcap),
+        round_to,
+        checks.memory_budget(memory_budget),
+        backends.resolve(backend, input.device, input.dtype),
+    )
+    if weight is not None:
+        checks.check_per_entry("weight", weight, head.vocab, input.device)
+        checks.check_constant("weight", weight)
+    return head
+
+
+def _check_linear(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor
+) -> torch.dtype | None:
+    """Returns what autocast rounds the operands to."""
+    checks.check_head(input, linear_weight, linear_bias)
+    leading = tuple(input.shape[:-1])
+    checks.check_target(target, leading, (*leading, linear_weight.shape[0]), input.device)
+    return checks.autocast_dtype(input, linear_weight, linear_bias)
+
+
+def _loss(
+    head: Head,
+    target: Tensor,
+    *,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    token_weight: Tensor | None,
+    divisor: float | Tensor | None,
+    shift: int,
+    z_loss: float,
+) -> Tensor:
+    checks.check_reduction(reduction)
+    if token_weight is not None:
+        checks.check_token_weight(token_weight, target)
+    needs = schedule.needs_of(head)
+    options = loss_operator.Options(
+        target,
+        token_weight,
+        checks.divisor_tensor(divisor, reduction),
+        reduction,
+        checks.ignore_index(ignore_index),
+        checks.shift(shift, target),
+        checks.label_smoothing(label_smoothing),
+        checks.z_loss(z_loss),
+        needs,
+        schedule.choose(head, needs, target.numel(), scalar_loss=reduction != "none"),
+    )
+    return loss_operator.compute(head, options)
 
 
 def linear_cross_entropy(
@@ -27,36 +107,131 @@ def linear_cross_entropy(
     memory_budget: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The cross-entropy of ``F.linear(input, linear_weight, linear_bias)``, without the logits."""
-    checks.check_head(input, linear_weight, linear_bias)
-    round_to = checks.autocast_dtype(input, linear_weight, linear_bias)
-    vocab = linear_weight.shape[0]
-    leading = tuple(input.shape[:-1])
-    checks.check_target(target, leading, (*leading, vocab), input.device)
-    if weight is not None:
-        checks.check_per_entry("weight", weight, vocab, input.device)
-        checks.check_constant("weight", weight)
-    if token_weight is not None:
-        checks.check_token_weight(token_weight, target)
-    checks.check_reduction(reduction)
-    backend = backends.resolve(backend, input.device, input.dtype)
-    softcap = checks.softcap(softcap)
-    budget = checks.memory_budget(memory_budget)
-    needs = schedule.needs_of(input, linear_weight, linear_bias)
-    plan = schedule.choose(
-        needs=needs,
-        scalar_loss=reduction != "none",
-        tokens=target.numel(),
-        linear_weight=linear_weight,
-        linear_bias=linear_bias,
-        logit_bytes=backends.kept_logit_bytes(backend, round_to or input.dtype, softcap),
-        memory_budget=budget,
+    """The cross-entropy of ``F.linear(input, linear_weight, linear_bias)``, without the logits.
+
+    Args:
+        input: Hidden states, ``[..., D]``. The rows of ignored tokens are never read.
+        linear_weight: The head, ``[V, D]``.
+        target: Labels, ``[...]``, of any integer dtype.
+        linear_bias: ``[V]``.
+        weight: Class weights, ``[V]``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. The mean divides by the sum of
+            ``token_weight * weight[target]`` over the live tokens.
+        ignore_index: The label of tokens that do not count.
+        label_smoothing: As in ``F.cross_entropy``.
+        token_weight: Multiplies each token's loss. It has ``target``'s shape.
+        divisor: Replaces the mean's denominator, as under gradient accumulation.
+        shift: Position t is scored against ``target[..., t + shift]`` and its ``token_weight``.
+        logit_scale: Multiplies the logits.
+        softcap: Then turns each logit z into ``softcap * tanh(z / softcap)``.
+        z_loss: Adds ``z_loss * logsumexp(z) ** 2`` to each token's loss.
+        memory_budget: Bytes of scratch memory; 256 MiB by default.
+        backend: ``"auto"``, ``"native"``, ``"portable"`` or ``"reference"``.
+
+    Returns:
+        The loss, in float32 (float64 for float64 inputs). A mean over no live token is 0, with zero
+        gradients and a `NoLabelsWarning`.
+
+    Raises:
+        IndexError: A label is outside the vocabulary.
+        BackendError: The backend cannot run, or failed its first-use check.
+    """
+    head = _head(
+        (input, linear_weight, linear_bias),
+        weight,
+        _check_linear(input, linear_weight, linear_bias, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        memory_budget=memory_budget,
+        backend=backend,
     )
-    if input.ndim > MAX_DIMS:
-        input = input.flatten(0, -2)
-    loss: Tensor = torch.ops.suregrad.loss(
-        input, linear_weight, linear_bias, weight, checks.logit_scale(logit_scale), softcap, round_to, budget, backend,
-        target, token_weight, checks.divisor_tensor(divisor, reduction), reduction, checks.ignore_index(ignore_index),
-        checks.shift(shift, target), checks.label_smoothing(label_smoothing), checks.z_loss(z_loss), needs, plan,
-    )[0]
-    return loss
+    return _loss(
+        head,
+        target,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        token_weight=token_weight,
+        divisor=divisor,
+        shift=shift,
+        z_loss=z_loss,
+    )
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    token_weight: Tensor | None = None,
+    divisor: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """The cross-entropy of logits that exist already. Only their gradient is as large as they are.
+
+    ``input`` is ``[C]``, ``[N, C]`` or ``[N, C, d1, ...]``, as in ``F.cross_entropy``. The other
+    arguments are those of `linear_cross_entropy`.
+    """
+    target = checks.check_logits(input, target)
+    head = _head(
+        (input.movedim(1, -1) if input.ndim > 2 else input, None, None),
+        weight,
+        None,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        memory_budget=None,
+        backend=backend,
+    )
+    return _loss(
+        head,
+        target,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        token_weight=token_weight,
+        divisor=divisor,
+        shift=0,
+        z_loss=z_loss,
+    )
+
+
+def token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    ignore_index: int | None = -100,
+    shift: int = 0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    memory_budget: int | None = None,
+    backend: str = "auto",
+) -> TokenStats:
+    """Each token's log-probability, entropy, logsumexp and argmax, without the logits.
+
+    The first three are differentiable, alone or together. The arguments are those of
+    `linear_cross_entropy`.
+    """
+    head = _head(
+        (input, linear_weight, linear_bias),
+        None,
+        _check_linear(input, linear_weight, linear_bias, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        memory_budget=memory_budget,
+        backend=backend,
+    )
+    options = stats_operator.Options(
+        target,
+        checks.ignore_index(ignore_index),
+        checks.shift(shift, target),
+        any(schedule.needs_of(head)),
+    )
+    return TokenStats(*stats_operator.compute(head, options))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from suregrad import memory, torch_private
+from suregrad import torch_private
 from suregrad.backends.interface import Coefficients, Gradients, Stats, Wanted
 from suregrad.losses import operators, schedule
 from suregrad.losses.labels import Weighting, ordered_sum, select_tokens
@@ -76,12 +76,12 @@ def _run(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
 
     saved, early = None, _early_buffers(head, options)
     if options.schedule == schedule.EARLY:
-        sums = schedule.early_sum_bytes(head.linear_weight, head.linear_bias, options.needs)
+        sums = schedule.early_sum_bytes(head, options.needs)
         problem = dataclasses.replace(problem, memory_budget=head.memory_budget - sums)
         stats = backend.forward_backward(problem, wanted, coefficients, early)
     else:
         if options.schedule == schedule.KEEP:
-            saved = memory.scratch(*head.saved_layout(target.numel()), target.device)
+            saved = head.new_saved(target.numel())
         stats = backend.forward(problem, wanted, saved)
 
     losses = _token_losses(stats, coefficients)
@@ -97,11 +97,7 @@ def _fake(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
     loss = target.new_empty(
         target.shape if options.reduction == "none" else (), dtype=head.result_dtype
     )
-    saved = None
-    if options.schedule == schedule.KEEP:
-        length, dtype = head.saved_layout(tokens)
-        saved = target.new_empty(length, dtype=dtype)
-    state = (target.new_empty(tokens, dtype=torch.int64), operators.live_count(0), saved)
+    state = head.fake_state(tokens, options.schedule == schedule.KEEP)
     shares = [target.new_empty(tokens, dtype=head.stats_dtype) for _ in range(2)]
     return head.present((loss, *state, *shares, *_early_buffers(head, options)))
 
@@ -122,7 +118,7 @@ def _finish_early(
     in_place = not torch_private.is_traced(upstream) and not torch_private.is_traced(early[0])
     if in_place:
         ctx.early_needs = None  # the buffers are given away, so a second backward recomputes
-    unit = in_place and upstream.ndim == 0 and upstream.is_cpu and upstream.item() == 1
+    unit = in_place and upstream.ndim == 0 and head.backend == "native" and upstream.item() == 1
     scales = (per_token.view(*head.input.shape[:-1], 1), upstream, upstream)
     gradients: list[Tensor | None] = []
     for needed, operand, gradient, scale in zip(needs, head.operands, early, scales, strict=True):
@@ -153,6 +149,10 @@ def _backward(ctx: Any, upstream: Tensor | None, *unused: None) -> tuple[Tensor 
     return operators.for_every_input(ctx, gradients)
 
 
-operators.define(
+_OPERATOR = operators.define(
     "loss", _SCHEMA, 9, run=_run, fake=_fake, backward=_backward, setup_context=_setup_context
 )
+
+
+def compute(head: Head, options: Options) -> Tensor:
+    return _OPERATOR(*head, *options)[0]

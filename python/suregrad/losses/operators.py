@@ -12,7 +12,7 @@ from torch import Tensor
 
 from suregrad import backends, memory, torch_private
 from suregrad.backends.interface import Backend, Coefficients, Gradients, Problem, Wanted
-from suregrad.losses import storage
+from suregrad.losses import first_use, storage
 
 _LIBRARY = torch.library.Library("suregrad", "DEF")
 
@@ -21,7 +21,7 @@ class Head(NamedTuple):
     """The arguments that every operator starts with."""
 
     input: Tensor
-    linear_weight: Tensor
+    linear_weight: Tensor | None  # None: input holds the logits
     linear_bias: Tensor | None
     class_weight: Tensor | None
     logit_scale: float
@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
     @property
     def vocab(self) -> int:
-        return self.linear_weight.shape[0]
+        return self.input.shape[-1] if self.linear_weight is None else self.linear_weight.shape[0]
 
     @property
     def stats_dtype(self) -> torch.dtype:
@@ -47,7 +47,7 @@ class Head(NamedTuple):
         return torch.promote_types(self.input.dtype, torch.float32)
 
     def start(self, **others: Tensor | None) -> Backend:
-        """The backend, once every tensor is known to be readable."""
+        """The backend, once it has passed its check and every tensor is known to be readable."""
         storage.check_storage(
             input=self.input,
             linear_weight=self.linear_weight,
@@ -55,17 +55,28 @@ class Head(NamedTuple):
             weight=self.class_weight,
             **others,
         )
+        first_use.ensure(self.backend, self.input.device, self.input.dtype, self.round_to)
         return backends.BACKENDS[self.backend]
 
     def problem(self, labels: Tensor, live: int) -> Problem:
-        return Problem(*self[:HEAD_TENSORS], labels, live, *self[HEAD_TENSORS:-1])  # type: ignore
+        options = self.logit_scale, self.softcap, self.round_to, self.memory_budget
+        return Problem(*self.operands, self.class_weight, labels, live, *options)
 
-    def saved_layout(self, tokens: int) -> tuple[int, torch.dtype]:
+    def _saved_layout(self, tokens: int) -> tuple[int, torch.dtype]:
         # Logits are kept in strips of 16 tokens, which are counted here with room to spare.
-        kept_logits = (tokens + 16) * (self.vocab + 256)
+        kept_logits = 0 if self.linear_weight is None else (tokens + 16) * (self.vocab + 256)
         budget = max(self.memory_budget, 0)
         backend = backends.BACKENDS[self.backend]
         return backend.saved_layout(tokens, kept_logits, self.input.dtype, budget)
+
+    def new_saved(self, tokens: int) -> Tensor:
+        return memory.scratch(*self._saved_layout(tokens), self.input.device)
+
+    def fake_state(self, tokens: int, keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The labels, live count and saved state that forward leaves, as the compiler sees them."""
+        length, dtype = self._saved_layout(tokens)
+        saved = self.input.new_empty(length, dtype=dtype) if keep else None
+        return self.input.new_empty(tokens, dtype=torch.int64), live_count(0), saved
 
     def new_gradients(self, needs: Sequence[bool], at_least_float32: bool = False) -> Gradients:
         """Uninitialised buffers, laid out like their operands so that autograd need not copy."""
@@ -85,7 +96,7 @@ class Head(NamedTuple):
 HEAD_TENSORS = 4
 HEAD_LENGTH = len(Head._fields)
 _HEAD_SCHEMA = (
-    "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor? class_weight, "
+    "Tensor input, Tensor? linear_weight, Tensor? linear_bias, Tensor? class_weight, "
     "float logit_scale, float softcap, ScalarType? round_to, int memory_budget, str backend"
 )
 
@@ -99,7 +110,7 @@ def define(
     fake: Callable[..., Any],
     backward: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
-) -> None:
+) -> Callable[..., tuple[Tensor, ...]]:
     """Registers an operator. `run` and `fake` take a Head, then the operator's own arguments."""
 
     def kernel(*values: Any) -> Any:
@@ -117,6 +128,8 @@ def define(
     _LIBRARY.impl(name, torch_private.opaque_to_compiler(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake_kernel, lib=_LIBRARY)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_LIBRARY)
+    operator: Callable[..., tuple[Tensor, ...]] = getattr(torch.ops.suregrad, name).default
+    return operator
 
 
 def save(ctx: Any, inputs: Sequence[Any], state: Sequence[Tensor]) -> None:
@@ -149,7 +162,7 @@ def compute_gradients(
     head: Head, needs: list[bool], state: Sequence[Tensor], coefficients: Coefficients
 ) -> list[Tensor | None]:
     """`state` is forward's labels, live count and saved state, which may be empty."""
-    results = torch.ops.suregrad.gradients(*head, needs, *state, *coefficients)
+    results = _GRADIENTS(*head, needs, *state, *coefficients)
     return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
 
@@ -187,7 +200,7 @@ def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
     )
 
 
-define(
+_GRADIENTS = define(
     "gradients",
     "bool[] needs, Tensor labels, Tensor live, Tensor saved, "
     + ", ".join(f"Tensor? {name}" for name in Coefficients._fields),

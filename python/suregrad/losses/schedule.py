@@ -10,8 +10,14 @@ With N tokens, hidden size D and vocabulary V, in units of N*D*V operations:
 | KEEP | 6, up to 8 | as many logits as fit the budget; backward computes the rest again |
 """
 
+from typing import TYPE_CHECKING
+
 import torch
-from torch import Tensor
+
+from suregrad import backends
+
+if TYPE_CHECKING:
+    from suregrad.losses.operators import Head
 
 FORWARD_ONLY, EARLY, KEEP = "forward_only", "early", "keep"
 
@@ -19,38 +25,32 @@ FORWARD_ONLY, EARLY, KEEP = "forward_only", "early", "keep"
 _LEAST_CHUNK = 256
 
 
-def needs_of(*operands: Tensor | None) -> list[bool]:
+def needs_of(head: "Head") -> list[bool]:
     """Which operands want a gradient."""
     enabled = torch.is_grad_enabled()
-    return [enabled and operand is not None and operand.requires_grad for operand in operands]
+    return [enabled and x is not None and x.requires_grad for x in head.operands]
 
 
-def early_sum_bytes(linear_weight: Tensor, linear_bias: Tensor | None, needs: list[bool]) -> int:
+def early_sum_bytes(head: "Head", needs: list[bool]) -> int:
     """What early gradients take from the budget: the float32 sums behind 16-bit ones."""
     total = 0
-    for operand, needed in ((linear_weight, needs[1]), (linear_bias, needs[2])):
+    for operand, needed in ((head.linear_weight, needs[1]), (head.linear_bias, needs[2])):
         if needed and operand is not None and operand.element_size() == 2:
             total += 4 * operand.numel()
     return total
 
 
-def choose(
-    *,
-    needs: list[bool],
-    scalar_loss: bool,
-    tokens: int,
-    linear_weight: Tensor,
-    linear_bias: Tensor | None,
-    logit_bytes: int,
-    memory_budget: int,
-) -> str:
+def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -> str:
     if not any(needs):
         return FORWARD_ONLY
+    if head.linear_weight is None:
+        return KEEP  # the logits are there already
     if not needs[1] and not needs[2]:
         return EARLY
-    vocab, hidden = linear_weight.shape
-    if not scalar_loss or tokens * vocab * logit_bytes <= memory_budget:
+    precision = head.round_to or head.input.dtype
+    token_bytes = head.vocab * backends.kept_logit_bytes(head.backend, precision, head.softcap)
+    if not scalar_loss or tokens * token_bytes <= backends.kept_bytes(head.backend, head.memory_budget):
         return KEEP
-    sums = early_sum_bytes(linear_weight, linear_bias, needs)
-    least_chunk_bytes = _LEAST_CHUNK * (vocab * logit_bytes + 16 * hidden) + (1 << 20)
-    return EARLY if sums == 0 or sums + least_chunk_bytes <= memory_budget else KEEP
+    sums = early_sum_bytes(head, needs)
+    least_chunk_bytes = _LEAST_CHUNK * (token_bytes + 16 * head.input.shape[-1]) + (1 << 20)
+    return EARLY if sums == 0 or sums + least_chunk_bytes <= head.memory_budget else KEEP

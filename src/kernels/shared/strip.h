@@ -152,6 +152,11 @@ SG_INLINE void subtract_smoothing(const sg_strip *strip, const sg_strip_terms *t
     }
 }
 
+SG_INLINE vec softmax_gradient(vec logits, vec max, vec constant, vec linear) {
+    const vec x = vec_floor_exponent(vec_sub(logits, max));
+    return vec_mul(vec_exp(x), vec_fma(linear, x, constant));
+}
+
 static void differentiate(const sg_strip *strip, const sg_strip_terms *terms, sg_strip_sums *sums) {
     activate(strip);
     set_targets(strip, -INFINITY);
@@ -161,8 +166,7 @@ static void differentiate(const sg_strip *strip, const sg_strip_terms *terms, sg
     const vec constant = vec_load(terms->constant);
     const vec linear = vec_load(terms->linear);
     for (int row = 0; row < rows; row++) {
-        const vec x = vec_floor_exponent(vec_sub(load_row(values, row), max));
-        store_row(values, row, vec_mul(vec_exp(x), vec_fma(linear, x, constant)));
+        store_row(values, row, softmax_gradient(load_row(values, row), max, constant, linear));
     }
     subtract_smoothing(strip, terms);
     apply_slopes(strip, sums);

@@ -18,6 +18,12 @@ static sg_status check_operand(sg_call *call, const char *name, const sg_tensor 
 static sg_status check_head(sg_job *job) {
     sg_call *call = job->call;
     const sg_problem *problem = &job->problem;
+    if (!sg_present(&problem->weight)) {
+        job->vocab = job->hidden;
+        return sg_present(&problem->bias)
+                   ? SG_FAIL(call, SG_ERROR_VALUE, "bias is set, but weight is not. Set both or neither.")
+                   : SG_OK;
+    }
     SG_TRY(check_operand(call, "weight", &problem->weight));
     if (problem->weight.ndim != 2 || problem->weight.shape[1] != job->hidden) {
         return SG_FAIL(call, SG_ERROR_VALUE,

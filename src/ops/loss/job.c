@@ -1,6 +1,7 @@
 #include "ops/loss/job.h"
 
 #include "ops/loss/linear/linear.h"
+#include "ops/loss/logits.h"
 #include "reference/loss.h"
 #include "runtime/parallel.h"
 #include "runtime/sizes.h"
@@ -105,12 +106,19 @@ static void prepare(sg_job *job) {
     }
 }
 
+static sg_status run_engine(sg_job *job) {
+    if (job->call->context.backend == SG_BACKEND_REFERENCE) {
+        return sg_run_reference(job);
+    }
+    return sg_present(&job->problem.weight) ? sg_run_linear(job) : sg_run_logits(job);
+}
+
 sg_status sg_run_job(sg_job *job) {
     const sg_context *context = &job->call->context;
     if (!context->dry_run) {
         prepare(job);
     }
-    SG_TRY(context->backend == SG_BACKEND_REFERENCE ? sg_run_reference(job) : sg_run_linear(job));
+    SG_TRY(run_engine(job));
     if (context->dry_run || job->live == sg_max(job->tokens, 1)) {
         return SG_OK;
     }

@@ -145,7 +145,7 @@ sg_status sg_finish_stats(const sg_engine *engine);
 void sg_find_token_gradients(const sg_engine *engine);
 sg_status sg_write_input_gradient(const sg_engine *engine);
 
-/* logits.c: fills a step's sums and, for the gradient products, its cells. */
+/* cells.c: fills a step's sums and, for the gradient products, its cells. */
 sg_status sg_summarize_logits(const sg_step *step);
 sg_status sg_differentiate_logits(const sg_step *step);
 

@@ -8,8 +8,6 @@ enum {
     /* With fewer tokens, the errors of rounding logit gradients to bfloat16 do not average out, and
      * reading the head takes longer than float32 arithmetic does. */
     LEAST_BFLOAT16_TOKENS = 32,
-    /* The scratch of this many threads is within the fixed 16 MiB of the memory bound. */
-    FREE_THREADS = 16,
     /* Multiply-adds that are done sooner than a second thread wakes. */
     LEAST_SHARED_WORK = 1 << 20,
 };
@@ -61,8 +59,8 @@ static void lay_out_slab(sg_engine *engine, sg_workspace *workspace) {
     }
 }
 
-/* Threads beyond the free ones get what the rest of the call leaves of the memory bound. A quarter
- * of its 16 * tokens * D bytes stays for the caller's float32 copy of the input gradient. */
+/* Threads get what the rest of the call leaves of the memory bound. Some of the bound stays with the
+ * caller: 6 of its 16 MiB, and room for a float32 copy of a 16-bit input gradient. */
 static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thread_bytes) {
     const sg_job *job = engine->job;
     const int64_t elements = sg_mul(job->tokens, job->hidden);
@@ -70,8 +68,10 @@ static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thr
         return 1;
     }
     const int64_t budget = sg_min(job->call->context.memory_budget, SG_SIZE_LIMIT);
-    const int64_t spare = sg_add(budget, sg_mul(elements, 12)) - sg_add(used, engine->plan.kept_bytes);
-    return (int)sg_min(job->call->threads, FREE_THREADS + sg_max(spare, 0) / thread_bytes);
+    const int64_t token_bytes = sg_mul(elements, engine->plan.wide_input_sums ? 16 : 12);
+    const int64_t bound = sg_add(sg_add(budget, token_bytes), 10 * SG_MIB);
+    const int64_t spare = bound - sg_add(used, engine->plan.kept_bytes);
+    return (int)sg_clamp(spare / thread_bytes, 1, job->call->threads);
 }
 
 static void lay_out(sg_engine *engine, sg_workspace *workspace) {
@@ -82,7 +82,7 @@ static void lay_out(sg_engine *engine, sg_workspace *workspace) {
 
     const int64_t block_bytes = (int64_t)SG_TILE * sg_max(plan->span, SG_WIDTH) * SG_WORD;
     const int64_t operand_bytes = (int64_t)SG_TILE * sg_max(plan->matmul->depth, SG_WIDTH) * SG_WORD;
-    call->threads = affordable_threads(engine, workspace->used, block_bytes + operand_bytes);
+    call->threads = affordable_threads(engine, workspace->used, block_bytes + operand_bytes + plan->block * 4);
     engine->scratch = sg_workspace_take(workspace, call->threads, sizeof(sg_thread_scratch));
     for (int thread = 0; thread < call->threads; thread++) {
         sg_thread_scratch scratch;

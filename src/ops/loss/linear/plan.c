@@ -21,6 +21,12 @@ static int64_t padded_tokens(const sg_job *job) {
     return sg_round_up(sg_max(job->tokens, 1), SG_PANEL_MULTIPLE);
 }
 
+/* Buffers for tokens take up to 16 bytes a value, on top of the budget. Padding them to whole panels
+ * comes out of it, beyond the first 4 MiB. */
+static int64_t padding_bytes(const sg_job *job) {
+    return sg_max(sg_mul(job->hidden, 16 * (padded_tokens(job) - job->tokens)) - 4 * SG_MIB, 0);
+}
+
 static int64_t head_sum_bytes(const sg_job *job, int64_t rows) {
     return sg_mul(sg_mul(sg_min(rows, job->vocab), sg_add(job->hidden, 1)), sizeof(float));
 }
@@ -49,8 +55,8 @@ static int64_t most_slab_tiles(const sg_plan *plan) {
 
 /* Sets the block and the slab, and returns the bytes of the budget that they leave. */
 static int64_t plan_slab(const sg_job *job, sg_plan *plan, bool narrow) {
-    const int64_t budget = job->call->context.memory_budget;
-    const int64_t share = sg_max(budget / 2, plan->least_budget);
+    const int64_t budget = job->call->context.memory_budget - padding_bytes(job);
+    const int64_t share = sg_max(budget / 2, plan->least_budget - padding_bytes(job));
     plan->block = sg_min(padded_tokens(job), BEST_BLOCK);
     while (plan->block > LEAST_BLOCK &&
            thinnest_slab_bytes(job, plan->matmul, plan->block, narrow) > share) {
@@ -117,7 +123,7 @@ sg_plan sg_plan_linear(const sg_job *job) {
     };
     /* One least budget serves every call on a problem, and forward leaves room for any backward. */
     const bool narrow_head = any_16_bit(&problem->weight, &problem->bias);
-    plan.least_budget = thinnest_slab_bytes(job, plan.matmul, LEAST_BLOCK, narrow_head);
+    plan.least_budget = sg_add(thinnest_slab_bytes(job, plan.matmul, LEAST_BLOCK, narrow_head), padding_bytes(job));
     if (job->call->context.memory_budget < plan.least_budget) {
         return plan;
     }

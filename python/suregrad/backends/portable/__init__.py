@@ -1,0 +1,36 @@
+"""The `portable` backend: the plainest torch operations, on any device, with gradients by hand.
+
+It needs no float64, never calls nll_loss or log_softmax, and never waits for the device.
+"""
+
+import torch
+from torch import Tensor
+
+from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats, Wanted
+from suregrad.backends.portable import plan, sweep
+from suregrad.backends.portable.softmax import Record
+
+
+class PortableBackend:
+    def stats_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(input_dtype, torch.float32)
+
+    def saved_layout(
+        self, tokens: int, kept_logits: int, input_dtype: torch.dtype, memory_budget: int
+    ) -> tuple[int, torch.dtype]:
+        dtype = self.stats_dtype(input_dtype)
+        kept = torch.sym_min(kept_logits, plan.kept_share(memory_budget) // dtype.itemsize)
+        return plan.kept_start(tokens, len(Record._fields)) + kept, dtype
+
+    def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
+        return sweep.forward(problem, wanted, saved)
+
+    def backward(
+        self, problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients
+    ) -> None:
+        sweep.backward(problem, saved, coefficients, gradients)
+
+    def forward_backward(
+        self, problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients
+    ) -> Stats:
+        return sweep.forward_backward(problem, wanted, coefficients, gradients)

@@ -1,0 +1,6 @@
+/* The kernel set for NEON on aarch64. */
+#include "kernels/neon/vector.h"
+
+#include "kernels/shared/table.h"
+
+const sg_kernels sg_kernels_neon = {.name = "neon", SHARED_KERNELS};

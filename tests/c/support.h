@@ -1,0 +1,49 @@
+/* Guarded buffers, seeded data and comparisons for the C tests. */
+#ifndef SG_TESTS_SUPPORT_H
+#define SG_TESTS_SUPPORT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "runtime/tensor.h"
+#include "suregrad.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+/* Bytes of 0xFF, which is NaN in every float dtype, between guards. They last until the test ends,
+ * when the guards are checked. */
+void *new_buffer(int64_t bytes);
+bool is_untouched(const void *buffer, int64_t bytes);
+
+/* Roughly normal, with a deviation of 1. */
+double random_normal(void);
+int64_t random_below(int64_t limit);
+
+/* A vector if `rows` is 0. */
+sg_tensor new_tensor(sg_dtype dtype, int64_t rows, int64_t columns);
+sg_tensor random_tensor(sg_dtype dtype, int64_t rows, int64_t columns, double deviation);
+int64_t tensor_bytes(const sg_tensor *tensor);
+
+/* Gradients of the given dtype (SG_NONE: each tensor's own), for the tensors in `which`. */
+enum { INPUT = 1, WEIGHT = 2, BIAS = 4 };
+sg_gradients new_gradients(const sg_problem *problem, int which, sg_dtype dtype);
+
+/* Logits of deviation 2, with every fifth token ignored. With `hidden` 0, they are the input. */
+sg_problem random_problem(sg_dtype dtype, int64_t tokens, int64_t hidden, int64_t vocab);
+
+/* Both fail on NaN. The second bounds the relative error in the L2 norm. */
+void assert_near(double actual, double expected, double tolerance);
+void assert_tensors_close(const sg_tensor *actual, const sg_tensor *expected, double tolerance);
+
+/* The context of the kernel set under test. */
+sg_context test_context(void);
+
+/* Runs the tests once for each kernel set that this CPU has, and returns the exit status. */
+int run_on_each_isa(struct CMUnitTest *tests, int count);
+
+#endif

@@ -1,0 +1,106 @@
+"""Living in a user's process: imports, signals, threads, forks and memory."""
+
+import concurrent.futures
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import suregrad
+from support import check_loss, random_problem, run_python
+from suregrad import memory
+from suregrad.bench import contenders, measure
+from suregrad.bench.workloads import Workload, make_batch
+
+
+def test_importing_and_calling_load_nothing_heavy():
+    run_python(
+        "-c",
+        "import sys, torch, suregrad\n"
+        "suregrad.linear_cross_entropy(torch.ones(2, 3), torch.ones(4, 3), torch.arange(2))\n"
+        "assert not {'transformers', 'peft', 'torchtitan', 'rich'} & set(sys.modules)",
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot send Ctrl-C to one process")
+@pytest.mark.parametrize("backend", ["native", "reference", "portable"])
+def test_ctrl_c_ends_a_long_call(backend):
+    # Hours of work, from one row of weights.
+    input, weight = torch.randn(20_000, 512), torch.randn(1, 512).expand(2**24, 512)
+    target = torch.zeros(20_000, dtype=torch.int64)
+    small = random_problem(10, 4, 10)
+    expected = suregrad.linear_cross_entropy(*small, backend=backend)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for delay in (0.2, 0.33, 0.41):
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            start = time.monotonic()
+            with pytest.raises(KeyboardInterrupt):
+                suregrad.linear_cross_entropy(input, weight, target, backend=backend)
+            assert time.monotonic() - start < delay + 1
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert torch.equal(suregrad.linear_cross_entropy(*small, backend=backend), expected)
+
+
+def test_calls_from_several_threads(fast_runner):
+    problems = [random_problem(100 + 10 * index, 16, 2000) for index in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(lambda problem: check_loss(fast_runner, *problem), problems))) == 8
+
+
+def loss_of(problem):
+    return suregrad.linear_cross_entropy(*problem).item()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+def test_a_forked_data_loader_worker():
+    problem = [x.detach() for x in random_problem(200, 32, 2000)]
+    expected = loss_of(problem)
+    options = {"batch_size": None, "num_workers": 1, "timeout": 60, "multiprocessing_context": "fork"}
+    assert list(torch.utils.data.DataLoader([problem], collate_fn=loss_of, **options)) == [expected]
+
+
+def test_a_large_buffer_is_reused_only_once_it_is_free():
+    def new():
+        return memory.scratch(memory.LARGE_BYTES, torch.uint8, torch.device("cpu"))
+
+    first = new()
+    view, address = first[5:], first.data_ptr()
+    del first
+    second = new()
+    assert second.data_ptr() != address
+    del second, view
+    assert (new().data_ptr() == address) or sys.platform == "win32"
+
+
+def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):
+    problems = [random_problem(300, 4, 30_000) for _ in range(2)]
+    expected = [check_loss(fast_runner, *problem)[1]["input"] for problem in problems]
+    losses = [fast_runner.loss(*problem) for problem in problems]
+    for loss, problem, gradient in zip(losses, problems, expected, strict=True):
+        assert torch.equal(torch.autograd.grad(loss, problem[0])[0], gradient)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak resident size is read from /proc")
+@pytest.mark.parametrize("backend", ["native", "portable"])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("trained", 512, 96, 200_000),
+        Workload("trained-bf16", 512, 96, 200_000, "bfloat16", softcap=30.0),
+        Workload("frozen-fp16", 512, 96, 200_000, "float16", frozen=True, reduction="none"),
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_neither_the_logits_nor_a_copy_of_the_head_are_ever_held(backend, workload):
+    cpu, budget = torch.device("cpu"), 16 << 20
+    run = contenders.ours(workload, make_batch(workload, cpu), backend=backend, memory_budget=budget)
+    run()
+    outcome, peak = measure.peak_bytes(run, cpu)
+    extra = peak - sum(gradient.nbytes for gradient in outcome.gradients)
+    assert extra <= budget + 16 * workload.tokens * workload.hidden + (16 << 20)
