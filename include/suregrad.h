@@ -142,7 +142,8 @@ typedef struct sg_problem {
     int64_t shift;
     double logit_scale;
     double softcap; /* 0: none */
-    /* SG_BFLOAT16 or SG_FLOAT16 rounds input, weight and bias as they are read, as autocast does. */
+    /* SG_BFLOAT16 or SG_FLOAT16 rounds input, weight and bias as they are read, as autocast does.
+     */
     int64_t round_to;
 } sg_problem;
 

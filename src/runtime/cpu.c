@@ -64,7 +64,9 @@ static int detect_features(void) {
         return SG_CPU_AVX2;
     }
     const bool bf16 = extended.eax >= 1 && has_all(read_cpuid(7, 1).eax, avx512_bf16);
-    return SG_CPU_AVX2 | SG_CPU_AVX512 | (bf16 ? SG_CPU_AVX512_BF16 : 0);
+    const bool amd = read_cpuid(0, 0).ebx == 0x68747541; /* "Auth" of "AuthenticAMD" */
+    return SG_CPU_AVX2 | SG_CPU_AVX512 | (bf16 ? SG_CPU_AVX512_BF16 : 0) |
+           (bf16 && amd ? SG_CPU_FAST_BF16 : 0);
 }
 
 int sg_cpu_features(void) {

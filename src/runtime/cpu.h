@@ -8,6 +8,9 @@ enum {
     SG_CPU_AVX2 = 1,   /* with FMA and F16C */
     SG_CPU_AVX512 = 2, /* F, DQ, BW and VL */
     SG_CPU_AVX512_BF16 = 4,
+    /* Its bfloat16 products outrun its float32 ones. AMD's run at twice the rate, and Intel's at as
+     * little as half. */
+    SG_CPU_FAST_BF16 = 8,
 };
 
 int sg_cpu_features(void);

@@ -8,31 +8,36 @@
 typedef struct kernel_set {
     const sg_kernels *kernels;
     int needs;
+    int unless; /* features with which the set stands earlier in the list */
 } kernel_set;
 
 /* Best first. The build defines SG_HAVE_<ISA> for each set that it compiled. */
 static const kernel_set KERNEL_SETS[] = {
 #if defined(SG_HAVE_AVX512BF16)
-    {&sg_kernels_avx512bf16, SG_CPU_AVX512 | SG_CPU_AVX512_BF16},
+    {&sg_kernels_avx512bf16, SG_CPU_FAST_BF16, 0},
 #endif
 #if defined(SG_HAVE_AVX512)
-    {&sg_kernels_avx512, SG_CPU_AVX512},
+    {&sg_kernels_avx512, SG_CPU_AVX512, 0},
+#endif
+#if defined(SG_HAVE_AVX512BF16)
+    {&sg_kernels_avx512bf16, SG_CPU_AVX512_BF16, SG_CPU_FAST_BF16},
 #endif
 #if defined(SG_HAVE_AVX2)
-    {&sg_kernels_avx2, SG_CPU_AVX2},
+    {&sg_kernels_avx2, SG_CPU_AVX2, 0},
 #endif
 #if defined(SG_HAVE_NEON)
-    {&sg_kernels_neon, 0},
+    {&sg_kernels_neon, 0, 0},
 #endif
-    {&sg_kernels_generic, 0},
+    {&sg_kernels_generic, 0, 0},
 };
 
 static const sg_kernels *available_kernels(int32_t index) {
     const int features = sg_cpu_features();
     int32_t found = 0;
     for (size_t set = 0; set < sizeof KERNEL_SETS / sizeof *KERNEL_SETS; set++) {
-        if ((features & KERNEL_SETS[set].needs) == KERNEL_SETS[set].needs && found++ == index) {
-            return KERNEL_SETS[set].kernels;
+        const kernel_set *entry = &KERNEL_SETS[set];
+        if ((features & (entry->needs | entry->unless)) == entry->needs && found++ == index) {
+            return entry->kernels;
         }
     }
     return NULL;

@@ -29,6 +29,11 @@ static inline int64_t sg_mul(int64_t a, int64_t b) {
     return b != 0 && a > SG_SIZE_LIMIT / b ? SG_SIZE_LIMIT : a * b;
 }
 
+/* How many things of `size` fit in `room`. */
+static inline int64_t sg_fitting(int64_t room, int64_t size) {
+    return sg_max(room, 0) / sg_max(size, 1);
+}
+
 static inline int64_t sg_ceil_div(int64_t value, int64_t step) {
     return value / step + (value % step != 0);
 }

@@ -92,8 +92,8 @@ static sg_tensor new_gradient(const sg_tensor *of, bool wanted, sg_dtype dtype) 
     if (!wanted || !sg_present(of)) {
         return (sg_tensor){0};
     }
-    return new_tensor(dtype != SG_NONE ? dtype : (sg_dtype)of->dtype, of->ndim > 1 ? of->shape[0] : 0,
-                      of->shape[of->ndim - 1]);
+    return new_tensor(dtype != SG_NONE ? dtype : (sg_dtype)of->dtype,
+                      of->ndim > 1 ? of->shape[0] : 0, of->shape[of->ndim - 1]);
 }
 
 sg_gradients new_gradients(const sg_problem *problem, int which, sg_dtype dtype) {
@@ -106,7 +106,8 @@ sg_gradients new_gradients(const sg_problem *problem, int which, sg_dtype dtype)
 
 sg_problem random_problem(sg_dtype dtype, int64_t tokens, int64_t hidden, int64_t vocab) {
     sg_problem problem = sg_problem_default();
-    problem.input = random_tensor(dtype, tokens, hidden > 0 ? hidden : vocab, hidden > 0 ? 1.0 : 2.0);
+    problem.input =
+        random_tensor(dtype, tokens, hidden > 0 ? hidden : vocab, hidden > 0 ? 1.0 : 2.0);
     if (hidden > 0) {
         problem.weight = random_tensor(dtype, vocab, hidden, 2.0 / sqrt((double)hidden));
         problem.bias = random_tensor(dtype, 0, vocab, 0.5);

@@ -14,7 +14,8 @@ typedef struct arguments {
 } arguments;
 
 static arguments arguments_of_size(int64_t tokens, int64_t hidden, int64_t vocab) {
-    arguments call = {random_problem(SG_FLOAT32, tokens, hidden, vocab), sg_loss_default(), {0}, test_context()};
+    arguments call = {
+        random_problem(SG_FLOAT32, tokens, hidden, vocab), sg_loss_default(), {0}, test_context()};
     call.gradients = new_gradients(&call.problem, INPUT | WEIGHT | BIAS, SG_NONE);
     call.loss.token_loss = new_buffer(tokens * 8);
     return call;
@@ -31,10 +32,12 @@ static void assert_untouched(const arguments *call) {
     assert_true(is_untouched(call->gradients.bias.data, tensor_bytes(&call->gradients.bias)));
 }
 
-static void assert_refused(const arguments *valid, arguments *call, sg_status status, const char *words) {
+static void assert_refused(const arguments *valid, arguments *call, sg_status status,
+                           const char *words) {
     const sg_status returned = run(call);
     if (returned != status || strstr(call->context.message, words) == NULL) {
-        fail_msg("expected \"%s\", but got %s: %s", words, sg_status_string(returned), call->context.message);
+        fail_msg("expected \"%s\", but got %s: %s", words, sg_status_string(returned),
+                 call->context.message);
     }
     assert_untouched(valid);
     *call = *valid;
@@ -87,7 +90,8 @@ static void bad_options_are_refused(void **state) {
     REFUSED(loss.z_loss = -1.0, SG_ERROR_VALUE, "z_loss is -1");
     REFUSED(loss.divisor = &not_finite, SG_ERROR_VALUE, "divisor");
     REFUSED(loss.token_upstream = &not_finite, SG_ERROR_VALUE, "token_upstream");
-    REFUSED(loss.token_weight = sg_vector(negative, SG_FLOAT32, TOKENS), SG_ERROR_VALUE, "token_weight[1] is -2");
+    REFUSED(loss.token_weight = sg_vector(negative, SG_FLOAT32, TOKENS), SG_ERROR_VALUE,
+            "token_weight[1] is -2");
     REFUSED(context.backend = 7, SG_ERROR_VALUE, "backend is 7");
     REFUSED(context.threads = -1, SG_ERROR_VALUE, "threads is -1");
     REFUSED(context.isa = "z80", SG_ERROR_ISA, "generic");
@@ -118,7 +122,8 @@ static void sizes_beyond_the_machine_are_a_status(void **state) {
         call.context.memory_budget = INT64_MAX;
         call.problem.input.shape[1] = call.problem.weight.shape[1] = (int64_t)1 << power;
         call.problem.input.strides[1] = call.problem.weight.strides[1] = 0;
-        assert_refused(&valid, &call, power == 46 ? SG_ERROR_MEMORY : SG_ERROR_OVERFLOW, "workspace");
+        assert_refused(&valid, &call, power == 46 ? SG_ERROR_MEMORY : SG_ERROR_OVERFLOW,
+                       "workspace");
     }
 }
 
@@ -163,10 +168,11 @@ static void every_plan_keeps_the_memory_bound(void **state) {
     static double nothing[2];
     for (int trial = 0; trial < 3000; trial++) {
         const int64_t tokens = 1 + random_below((int64_t)1 << random_below(18));
-        const int64_t hidden = 64 + random_below((int64_t)1 << random_below(14));
+        const int64_t hidden = 1 + random_below((int64_t)1 << random_below(14));
         const int64_t vocab = 1 + random_below((int64_t)1 << random_below(23));
         const sg_dtype dtype = (sg_dtype)(SG_FLOAT32 + random_below(3));
-        arguments call = {sg_problem_default(), sg_loss_default(), sg_gradients_default(), test_context()};
+        arguments call = {sg_problem_default(), sg_loss_default(), sg_gradients_default(),
+                          test_context()};
         call.problem.input = sg_matrix(nothing, dtype, tokens, hidden);
         call.problem.weight = sg_matrix(nothing, dtype, vocab, hidden);
         call.problem.target = sg_vector(nothing, SG_INT64, tokens);
@@ -206,15 +212,18 @@ static void backward_refuses_state_that_is_not_its_own(void **state) {
     sg_coefficients given = sg_coefficients_default();
     const int64_t size = SG_SAVED_LEAST(TOKENS);
     void *saved = new_buffer(size);
-    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL), SG_ERROR_VALUE);
+    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL),
+                     SG_ERROR_VALUE);
     assert_int_equal(sg_forward(problem, &stats, saved, size - 1, NULL), SG_ERROR_VALUE);
     assert_int_equal(sg_forward(problem, &stats, saved, size, NULL), SG_OK);
     given.entropy = call.loss.token_loss;
-    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL), SG_ERROR_VALUE);
+    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL),
+                     SG_ERROR_VALUE);
     given.entropy = NULL;
     int64_t *label = problem->target.data;
     *label = (*label + 1) % VOCAB;
-    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL), SG_ERROR_VALUE);
+    assert_int_equal(sg_backward(problem, saved, size, &given, &call.gradients, NULL),
+                     SG_ERROR_VALUE);
     assert_untouched(&call);
 }
 
@@ -228,7 +237,8 @@ static void a_struct_from_a_later_version_is_read_as_far_as_it_is_known(void **s
     grown.problem.struct_size = sizeof grown;
     assert_int_equal(sg_linear_cross_entropy(&grown.problem, &call.loss, NULL, NULL), SG_OK);
     grown.later_field = 1;
-    assert_int_equal(sg_linear_cross_entropy(&grown.problem, &call.loss, NULL, NULL), SG_ERROR_VALUE);
+    assert_int_equal(sg_linear_cross_entropy(&grown.problem, &call.loss, NULL, NULL),
+                     SG_ERROR_VALUE);
 }
 
 static int cancel_at_once(void *polls) {

@@ -13,7 +13,8 @@ static const sg_kernels *kernels_under_test(void) {
     return call.kernels;
 }
 
-static void check_product(const sg_matmul *matmul, sg_dtype dtype, int rows, int columns, int depth) {
+static void check_product(const sg_matmul *matmul, sg_dtype dtype, int rows, int columns,
+                          int depth) {
     const sg_kernels *kernels = kernels_under_test();
     const sg_tensor a = random_tensor(dtype, rows, depth, 1.0);
     const sg_tensor b = random_tensor(dtype, depth, columns, 1.0);
@@ -70,9 +71,8 @@ static void products_match_at_every_edge(void **state) {
 }
 
 static sg_strip new_strip(void) {
-    sg_strip strip = {.values = new_buffer(sizeof(float) * SG_TILE * SG_LANES),
-                      .rows = SG_TILE,
-                      .scale = 1.0F};
+    sg_strip strip = {
+        .values = new_buffer(sizeof(float) * SG_TILE * SG_LANES), .rows = SG_TILE, .scale = 1.0F};
     memset(strip.target, -1, sizeof strip.target);
     return strip;
 }

@@ -1,4 +1,5 @@
-/* The native backend against the reference, and the reference against its own finite differences. */
+/* The native backend against the reference, and the reference against its own finite differences.
+ */
 #include <math.h>
 
 #include "support.h"
@@ -9,8 +10,8 @@ typedef struct shape {
 
 static const shape SHAPES[] = {
     {1, 9, 40},    {19, 3, 191},  {20, 16, 192}, {21, 65, 193}, {80, 7, 385}, {45, 193, 24},
-    {41, 385, 30}, {42, 515, 17}, {241, 6, 50},  {485, 5, 200}, {2900, 2, 9}, {9, 4, 6400},
-    {1, 0, 15},    {7, 0, 2049},  {6, 0, 4100},  {5200, 0, 3},
+    {41, 385, 30}, {42, 515, 17}, {241, 6, 50},  {485, 5, 200}, {2900, 2, 9}, {4700, 2, 7},
+    {9, 4, 6400},  {1, 0, 15},    {7, 0, 2049},  {6, 0, 4100},  {5200, 0, 3},
 };
 static const sg_dtype DTYPES[] = {SG_FLOAT32, SG_BFLOAT16, SG_FLOAT16};
 
@@ -21,8 +22,8 @@ static double gradient_tolerance(int64_t dtype) {
     return dtype == SG_BFLOAT16 ? 0.004 : 0.0006;
 }
 
-static sg_status cross_entropy(const sg_problem *problem, sg_loss *loss, const sg_gradients *gradients,
-                               sg_context *context) {
+static sg_status cross_entropy(const sg_problem *problem, sg_loss *loss,
+                               const sg_gradients *gradients, sg_context *context) {
     return sg_present(&problem->weight) ? sg_linear_cross_entropy(problem, loss, gradients, context)
                                         : sg_cross_entropy(problem, loss, gradients, context);
 }
@@ -80,7 +81,8 @@ static void plain_losses_match_the_reference(void **state) {
     (void)state;
     for (int index = 0; index < COUNT(SHAPES) * COUNT(DTYPES); index++) {
         const shape size = SHAPES[index / COUNT(DTYPES)];
-        sg_problem problem = random_problem(DTYPES[index % COUNT(DTYPES)], size.tokens, size.hidden, size.vocab);
+        sg_problem problem =
+            random_problem(DTYPES[index % COUNT(DTYPES)], size.tokens, size.hidden, size.vocab);
         sg_loss loss = sg_loss_default();
         loss.upstream = 1024.0;
         check_loss(&problem, loss, INPUT | WEIGHT | BIAS);
@@ -95,7 +97,8 @@ static void every_option_matches_the_reference(void **state) {
         const shape size = SHAPES[index / COUNT(DTYPES)];
         const sg_dtype dtype = DTYPES[index % COUNT(DTYPES)];
         const bool autocast = dtype != SG_FLOAT32 && index % 4 == 1;
-        sg_problem problem = random_problem(autocast ? SG_FLOAT32 : dtype, size.tokens, size.hidden, size.vocab);
+        sg_problem problem =
+            random_problem(autocast ? SG_FLOAT32 : dtype, size.tokens, size.hidden, size.vocab);
         problem.round_to = autocast ? dtype : SG_NONE;
         sg_loss loss = sg_loss_default();
         loss.reduction = SG_REDUCTION_SUM;
@@ -125,7 +128,8 @@ static void assert_doubles_close(const double *actual, const double *expected, i
     assert_tensors_close(&first, &second, 2e-5);
 }
 
-static void check_forward_then_backward(const sg_problem *problem, bool entropy, int64_t kept_bytes) {
+static void check_forward_then_backward(const sg_problem *problem, bool entropy,
+                                        int64_t kept_bytes) {
     const int64_t tokens = problem->target.shape[0];
     sg_coefficients coefficients = sg_coefficients_default();
     coefficients.nll = random_doubles(tokens);
@@ -134,7 +138,8 @@ static void check_forward_then_backward(const sg_problem *problem, bool entropy,
     sg_context reference = reference_context();
     const sg_token_stats expected = new_stats(tokens, entropy);
     const sg_gradients wanted = new_gradients(problem, INPUT | WEIGHT | BIAS, SG_FLOAT32);
-    assert_int_equal(sg_forward_backward(problem, &expected, &coefficients, &wanted, &reference), SG_OK);
+    assert_int_equal(sg_forward_backward(problem, &expected, &coefficients, &wanted, &reference),
+                     SG_OK);
 
     sg_context context = test_context();
     const sg_token_stats stats = new_stats(tokens, entropy);
@@ -149,7 +154,8 @@ static void check_forward_then_backward(const sg_problem *problem, bool entropy,
     /* The second time on another kernel set, which may not be able to read what was kept. */
     for (int repeat = 0; repeat < 2; repeat++, context.isa = "generic") {
         const sg_gradients gradients = new_gradients(problem, INPUT | WEIGHT | BIAS, SG_NONE);
-        assert_int_equal(sg_backward(problem, saved, size, &coefficients, &gradients, &context), SG_OK);
+        assert_int_equal(sg_backward(problem, saved, size, &coefficients, &gradients, &context),
+                         SG_OK);
         assert_gradients_close(&gradients, &wanted, gradient_tolerance(problem->input.dtype));
     }
 }
@@ -186,14 +192,16 @@ static void results_do_not_depend_on_the_threads(void **state) {
         for (int run = 0; run < 2; run++) {
             context.threads = run == 0 ? 1 : 5;
             gradients[run] = new_gradients(&problem, which, SG_FLOAT32);
-            assert_int_equal(cross_entropy(&problem, &losses[run], &gradients[run], &context), SG_OK);
+            assert_int_equal(cross_entropy(&problem, &losses[run], &gradients[run], &context),
+                             SG_OK);
         }
         assert_near(losses[0].value, losses[1].value, 0.0);
         assert_gradients_close(&gradients[0], &gradients[1], 0.0);
     }
 }
 
-static double weighted_loss(const sg_problem *problem, sg_loss *loss, const sg_gradients *gradients) {
+static double weighted_loss(const sg_problem *problem, sg_loss *loss,
+                            const sg_gradients *gradients) {
     sg_context context = reference_context();
     assert_int_equal(cross_entropy(problem, loss, gradients, &context), SG_OK);
     double total = 0.0;

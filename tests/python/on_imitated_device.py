@@ -41,7 +41,9 @@ def forward_transfers_once_and_backward_never():
     for loss in (
         lambda: suregrad.linear_cross_entropy(input, trained, target, token_weight=shares),
         lambda: suregrad.linear_cross_entropy(input, weight, target, divisor=shares[0]),
-        lambda: suregrad.linear_cross_entropy(input, trained, target, divisor=3, memory_budget=8000),
+        lambda: suregrad.linear_cross_entropy(
+            input, trained, target, divisor=3, memory_budget=9000
+        ),
         lambda: suregrad.cross_entropy(logits, target, reduction="none").sum(),
         lambda: suregrad.token_stats(input, trained, target).entropy.sum(),
     ):
@@ -51,7 +53,9 @@ def forward_transfers_once_and_backward_never():
         assert len(imitated_device.transfers) == 1, imitated_device.transfers
         result.backward()
         assert len(imitated_device.transfers) == 1, imitated_device.transfers
-        assert not [name for name in imitated_device.operations if "nll" in name or "softmax" in name]
+        assert not [
+            name for name in imitated_device.operations if "nll" in name or "softmax" in name
+        ]
 
 
 torch.manual_seed(0)

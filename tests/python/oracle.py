@@ -23,7 +23,9 @@ def live_logprobs(input, linear_weight, target, ignore_index, shift, **logit_opt
     return live, labels[live], logits, logits.log_softmax(-1)
 
 
-def token_stats(input, linear_weight, target, *, ignore_index=-100, shift=0, memory_budget=None, **logit_options):
+def token_stats(
+    input, linear_weight, target, *, ignore_index=-100, shift=0, memory_budget=None, **logit_options
+):
     live, labels, logits, logprobs = live_logprobs(
         input, linear_weight, target, ignore_index, shift, **logit_options
     )

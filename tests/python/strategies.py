@@ -63,5 +63,3 @@ def upstream_for(dtype, shape):
     """float16 gets a loss scale, without which its gradients would be subnormal."""
     scale = 64.0 if dtype == torch.float16 else 1.0
     return scale * (torch.randn(shape) if shape else torch.tensor(-1.5))
-
-

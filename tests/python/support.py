@@ -41,7 +41,9 @@ class Runner:
         return result.cpu()
 
     def autocast(self, dtype):
-        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device, dtype=dtype)
+        return (
+            contextlib.nullcontext() if dtype is None else torch.autocast(self.device, dtype=dtype)
+        )
 
     def move(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
@@ -83,7 +85,7 @@ def random_problem(tokens, hidden, vocab, dtype=torch.float32, spread=2.0):
 
 
 def assert_close(actual, expected, tolerance, what="result", floor=0.0):
-    """Relative L2 error. NaN fails. `floor` is the least norm that the error is measured against."""
+    """Relative L2 error. NaN fails. `floor` is the least norm that it is measured against."""
     assert actual is not None, f"{what} is missing"
     assert actual.shape == expected.shape, what
     error = (actual.detach().cpu().double() - expected.detach().double()).norm().item()
@@ -108,7 +110,15 @@ def gradients_of(result, operands, upstream=None, **keywords):
 
 
 def check_loss(
-    runner, input, linear_weight, target, *, linear_bias=None, upstream=None, autocast=None, **options
+    runner,
+    input,
+    linear_weight,
+    target,
+    *,
+    linear_bias=None,
+    upstream=None,
+    autocast=None,
+    **options,
 ):
     """Asserts that the loss and every gradient match float64, and returns them."""
     operands = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}

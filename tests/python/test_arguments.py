@@ -17,13 +17,25 @@ def grad(tensor):
 BAD_ARGUMENTS = [
     ({"input": [[1.0]]}, TypeError, "input must be a tensor"),
     ({"input": torch.ones(6, 4, dtype=torch.int64)}, TypeError, "input has dtype torch.int64"),
-    ({"input": torch.ones(6, 5)}, ValueError, r"input has shape \(6, 5\) and linear_weight \(10, 4\)"),
+    (
+        {"input": torch.ones(6, 5)},
+        ValueError,
+        r"input has shape \(6, 5\) and linear_weight \(10, 4\)",
+    ),
     ({"input": torch.tensor(1.0)}, ValueError, r"input has shape \(\)"),
     ({"input": torch.ones(6, 4).to_sparse()}, TypeError, "input is sparse"),
     ({"input": torch.ones(6, 4, device="meta")}, ValueError, "input is on the meta device"),
-    ({"linear_weight": torch.ones(10, 4, device="meta")}, ValueError, "linear_weight is on the meta"),
+    (
+        {"linear_weight": torch.ones(10, 4, device="meta")},
+        ValueError,
+        "linear_weight is on the meta",
+    ),
     ({"linear_weight": torch.ones(0)}, ValueError, "ZeRO-3"),
-    ({"linear_weight": torch.ones(10, 4).bfloat16()}, TypeError, "linear_weight has dtype torch.bfloat16"),
+    (
+        {"linear_weight": torch.ones(10, 4).bfloat16()},
+        TypeError,
+        "linear_weight has dtype torch.bfloat16",
+    ),
     ({"linear_bias": torch.ones(10).double()}, TypeError, "linear_bias has dtype torch.float64"),
     ({"linear_bias": torch.ones(1)}, ValueError, r"linear_bias has shape \(1,\)"),
     ({"target": torch.zeros(6)}, TypeError, "target has dtype torch.float32"),
@@ -36,7 +48,11 @@ BAD_ARGUMENTS = [
     ({"weight": grad(torch.ones(10))}, NotImplementedError, "weight requires grad"),
     ({"token_weight": torch.ones(5)}, ValueError, r"token_weight has shape \(5,\)"),
     ({"token_weight": grad(torch.ones(6))}, NotImplementedError, "token_weight requires grad"),
-    ({"token_weight": torch.tensor([1, 1, -2.0, 1, 1, 1])}, ValueError, r"token_weight\[2\] is -2.0.*divisor"),
+    (
+        {"token_weight": torch.tensor([1, 1, -2.0, 1, 1, 1])},
+        ValueError,
+        r"token_weight\[2\] is -2.0.*divisor",
+    ),
     ({"reduction": "avg"}, ValueError, "reduction is 'avg'"),
     ({"divisor": 2, "reduction": "sum"}, ValueError, "divisor replaces"),
     ({"divisor": torch.ones(2)}, ValueError, r"divisor has shape \(2,\)"),
@@ -60,7 +76,9 @@ BAD_ARGUMENTS = [
 
 
 @pytest.mark.parametrize("backend", ["native", "portable"])
-@pytest.mark.parametrize(("change", "error", "words"), BAD_ARGUMENTS, ids=[case[2] for case in BAD_ARGUMENTS])
+@pytest.mark.parametrize(
+    ("change", "error", "words"), BAD_ARGUMENTS, ids=[case[2] for case in BAD_ARGUMENTS]
+)
 def test_bad_arguments_are_named(backend, change, error, words):
     input, weight, target = random_problem(6, 4, 10)
     arguments = {"input": input, "linear_weight": weight, "target": target, "backend": backend}
@@ -129,7 +147,9 @@ def test_any_number_of_leading_dimensions(runner, leading, reduction):
     check_loss(runner, input, weight, target, reduction=reduction, shift=int(len(leading) > 1))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.uint16, torch.uint64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.int32, torch.uint16, torch.uint64], ids=str
+)
 def test_labels_of_any_integer_dtype(runner, dtype):
     input, weight, target = random_problem((2, 6), 4, 10)
     expected, _ = check_loss(runner, input, weight, target, shift=1)
@@ -139,12 +159,16 @@ def test_labels_of_any_integer_dtype(runner, dtype):
 @pytest.mark.parametrize(("tokens", "shift"), [(0, 0), (5, 5), (5, 9)])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_no_tokens_sum_to_zero(runner, tokens, shift, reduction):
-    loss, gradients = check_loss(runner, *random_problem(tokens, 4, 10), reduction=reduction, shift=shift)
+    loss, gradients = check_loss(
+        runner, *random_problem(tokens, 4, 10), reduction=reduction, shift=shift
+    )
     assert not any(tensor.any() for tensor in (loss, *gradients.values()))
 
 
 @pytest.mark.parametrize(
-    "options", [{"token_weight": torch.zeros(6)}, {"weight": torch.zeros(10), "z_loss": 1.0}, {"divisor": 0}], ids=["tokens", "classes", "divisor"]
+    "options",
+    [{"token_weight": torch.zeros(6)}, {"weight": torch.zeros(10), "z_loss": 1.0}, {"divisor": 0}],
+    ids=["tokens", "classes", "divisor"],
 )
 def test_a_zero_denominator_gives_zeros_and_a_warning(runner, options):
     with pytest.warns(suregrad.NoLabelsWarning):

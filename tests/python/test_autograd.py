@@ -14,7 +14,13 @@ import oracle
 import suregrad
 from support import assert_close, check_loss, in_float64, random_problem
 
-EVERY_OPTION = {"label_smoothing": 0.1, "shift": 1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01}
+EVERY_OPTION = {
+    "label_smoothing": 0.1,
+    "shift": 1,
+    "logit_scale": 0.7,
+    "softcap": 3.0,
+    "z_loss": 0.01,
+}
 # A head that is frozen, one whose logits are kept, and one whose logits do not fit.
 SCHEDULES = [(False, None), (True, None), (True, 200_000)]
 
@@ -33,15 +39,22 @@ def test_gradcheck(backend, reduction, trained):
             input, weight, target, linear_bias=bias, reduction=reduction, backend=backend, **options
         )
 
-    assert torch.autograd.gradcheck(loss, (input, weight.requires_grad_(trained), bias), nondet_tol=1e-14)
+    assert torch.autograd.gradcheck(
+        loss, (input, weight.requires_grad_(trained), bias), nondet_tol=1e-14
+    )
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3)), ids=str)
 @pytest.mark.parametrize("budget", [None, 200_000])
 def test_every_combination_of_requires_grad(runner, needs, budget):
     input, weight, target = random_problem(300, 8, 400)
-    operands = [x.detach().requires_grad_(need) for x, need in zip((input, weight, torch.randn(400)), needs, strict=True)]
-    loss, gradients = check_loss(runner, *operands[:2], target, linear_bias=operands[2], memory_budget=budget)
+    operands = [
+        x.detach().requires_grad_(need)
+        for x, need in zip((input, weight, torch.randn(400)), needs, strict=True)
+    ]
+    loss, gradients = check_loss(
+        runner, *operands[:2], target, linear_bias=operands[2], memory_budget=budget
+    )
     assert loss.requires_grad == any(needs)
     assert len(gradients) == sum(needs)
 
@@ -49,14 +62,21 @@ def test_every_combination_of_requires_grad(runner, needs, budget):
 @pytest.mark.parametrize(("trained", "budget"), SCHEDULES)
 @pytest.mark.parametrize(
     "upstream",
-    [torch.tensor(0.0), torch.tensor(-65536.0), torch.tensor(-2.0).expand(300), torch.arange(600.0)[::2]],
+    [
+        torch.tensor(0.0),
+        torch.tensor(-65536.0),
+        torch.tensor(-2.0).expand(300),
+        torch.arange(600.0)[::2],
+    ],
     ids=["zero", "loss scale", "stride 0", "stride 2"],
 )
 def test_any_upstream_gradient(runner, trained, budget, upstream):
     input, weight, target = random_problem(300, 8, 400)
     reduction = "none" if upstream.ndim else "mean"
     weight.requires_grad_(trained)
-    check_loss(runner, input, weight, target, upstream=upstream, reduction=reduction, memory_budget=budget)
+    check_loss(
+        runner, input, weight, target, upstream=upstream, reduction=reduction, memory_budget=budget
+    )
 
 
 @pytest.mark.parametrize(("trained", "budget"), SCHEDULES)
@@ -69,7 +89,9 @@ def test_nan_in_ignored_positions_harms_nothing(runner, trained, budget, reducti
         input[::3] = token_weight[::3] = upstream[::3] = math.nan
     options = {"token_weight": token_weight, "reduction": reduction, "memory_budget": budget}
     upstream = upstream if reduction == "none" else None
-    _, gradients = check_loss(runner, input, weight.requires_grad_(trained), target, upstream=upstream, **options)
+    _, gradients = check_loss(
+        runner, input, weight.requires_grad_(trained), target, upstream=upstream, **options
+    )
     assert not gradients["input"][::3].any()
 
 
@@ -92,7 +114,9 @@ def test_checkpointing(runner, trained, budget, reentrant):
 
 
 @pytest.mark.parametrize(("trained", "budget"), SCHEDULES)
-def test_changing_grad_between_two_backward_passes_does_not_reach_the_second(runner, trained, budget):
+def test_changing_grad_between_two_backward_passes_does_not_reach_the_second(
+    runner, trained, budget
+):
     input, weight, target = random_problem(300, 8, 400)
     loss = runner.loss(input, weight.requires_grad_(trained), target, memory_budget=budget)
     loss.backward(retain_graph=True)
@@ -114,7 +138,11 @@ def test_a_tied_weight_gets_both_of_its_gradients(runner):
 def test_inputs_are_never_written(runner, trained, budget):
     input, weight, target = random_problem((3, 100), 8, 400)
     target[0, :5] = -100
-    options = {"linear_bias": torch.randn(400), "weight": torch.rand(400), "token_weight": torch.rand(3, 100)}
+    options = {
+        "linear_bias": torch.randn(400),
+        "weight": torch.rand(400),
+        "token_weight": torch.rand(3, 100),
+    }
     tensors = [input, weight.requires_grad_(trained), target, *options.values()]
     before = copy.deepcopy(tensors)
     check_loss(runner, input, weight, target, memory_budget=budget, **options, **EVERY_OPTION)
@@ -162,12 +190,19 @@ def test_forward_mode_is_refused():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         suregrad.linear_cross_entropy(forward_ad.make_dual(input, input), weight, target)
     with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: suregrad.linear_cross_entropy(x, weight, target), (input,), (input,))
+        torch.func.jvp(
+            lambda x: suregrad.linear_cross_entropy(x, weight, target), (input,), (input,)
+        )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_shared_options_mean_what_they_do_in_torch(runner, reduction):
     input, weight, target = random_problem(50, 8, 30)
-    options = {"weight": torch.rand(30), "label_smoothing": 0.2, "ignore_index": int(target[0]), "reduction": reduction}
+    options = {
+        "weight": torch.rand(30),
+        "label_smoothing": 0.2,
+        "ignore_index": int(target[0]),
+        "reduction": reduction,
+    }
     expected = F.cross_entropy(F.linear(input, weight), target, **options)
     assert_close(runner.loss(input, weight, target, **options), expected, 1e-5)

@@ -40,13 +40,17 @@ def assert_same_as_eager(compiled, function, input, weight, *others, tolerance=1
         assert_close(found, expected, tolerance)
 
 
-@pytest.mark.parametrize(("backend", "compiler"), [("native", "inductor"), ("portable", "aot_eager")])
+@pytest.mark.parametrize(
+    ("backend", "compiler"), [("native", "inductor"), ("portable", "aot_eager")]
+)
 def test_a_full_graph_gives_eager_results(backend, compiler):
     compiled = torch.compile(every_loss, fullgraph=True, backend=compiler)
     for ignored in (0, 30):
         input, weight, target = random_problem((2, 60), 8, 400)
         target[:, :ignored] = -100
-        assert_same_as_eager(compiled, every_loss, input, weight, target, torch.rand(2, 60), backend)
+        assert_same_as_eager(
+            compiled, every_loss, input, weight, target, torch.rand(2, 60), backend
+        )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -58,7 +62,9 @@ def test_changing_lengths_and_divisors_do_not_recompile_each_time(backend):
         return graph
 
     def loss(input, weight, target, divisor):
-        return suregrad.linear_cross_entropy(input, weight, target, divisor=divisor, backend=backend)
+        return suregrad.linear_cross_entropy(
+            input, weight, target, divisor=divisor, backend=backend
+        )
 
     compiled = torch.compile(loss, fullgraph=True, backend=counting)
     for tokens in range(20, 32):
@@ -114,7 +120,9 @@ def test_opcheck(backend):
         # The gradients operator refuses to be differentiated.
         differentiable = operator.name() != "suregrad::gradients"
         leaves = [
-            x.detach().requires_grad_(x.requires_grad and differentiable) if isinstance(x, torch.Tensor) else x
+            x.detach().requires_grad_(x.requires_grad and differentiable)
+            if isinstance(x, torch.Tensor)
+            else x
             for x in arguments
         ]
         assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}

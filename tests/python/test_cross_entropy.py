@@ -83,14 +83,25 @@ def test_ignored_rows_are_never_read(runner):
 def test_a_non_finite_logit_is_not_hidden(runner, poison):
     logits = torch.randn(3, 40)
     logits[0, 1] = logits[1, 39] = poison
-    losses = runner.call(suregrad.cross_entropy, logits, torch.ones(3, dtype=torch.int64), reduction="none")
+    losses = runner.call(
+        suregrad.cross_entropy, logits, torch.ones(3, dtype=torch.int64), reduction="none"
+    )
     assert losses.isnan().tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])
 def test_gradcheck(backend):
-    logits, target = torch.randn(3, 5, 2, dtype=torch.float64, requires_grad=True), torch.randint(5, (3, 2))
-    options = {"reduction": "none", "label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.1, "backend": backend}
+    logits, target = (
+        torch.randn(3, 5, 2, dtype=torch.float64, requires_grad=True),
+        torch.randint(5, (3, 2)),
+    )
+    options = {
+        "reduction": "none",
+        "label_smoothing": 0.1,
+        "softcap": 2.0,
+        "z_loss": 0.1,
+        "backend": backend,
+    }
     assert torch.autograd.gradcheck(lambda x: suregrad.cross_entropy(x, target, **options), logits)
 
 
@@ -112,7 +123,9 @@ def test_the_module_is_the_function_with_its_options():
     logits, target, weight = torch.randn(6, 9), torch.randint(9, (6,)), torch.rand(9)
     per_call = {"token_weight": torch.rand(6), "divisor": 4}
     module = suregrad.CrossEntropyLoss(weight, label_smoothing=0.1, softcap=3.0)
-    expected = suregrad.cross_entropy(logits, target, weight, label_smoothing=0.1, softcap=3.0, **per_call)
+    expected = suregrad.cross_entropy(
+        logits, target, weight, label_smoothing=0.1, softcap=3.0, **per_call
+    )
     for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(each(logits, target, **per_call), expected)
     assert list(module.state_dict()) == list(torch.nn.CrossEntropyLoss(weight).state_dict())

@@ -12,7 +12,7 @@ from support import Runner, assert_close, in_float64, random_problem, run_python
 
 
 def check_the_weighted_answer_loss(runner):
-    """Both losses against log_softmax + gather, on prompts and answers whose first tokens weigh more."""
+    """Both losses against log_softmax + gather, on answers whose first tokens weigh more."""
     hidden, weight, labels = random_problem((4, 24), 16, 300)
     weight.requires_grad_(False)
     labels[:, :12] = labels[:, 21:] = -100
@@ -27,14 +27,18 @@ def check_the_weighted_answer_loss(runner):
     expected.backward()
 
     logits = F.linear(runner.move(hidden), runner.move(weight))[:, :-1].contiguous().view(-1, 300)
-    losses = runner.call(suregrad.cross_entropy, logits, labels[:, 1:].reshape(-1), reduction="none")
+    losses = runner.call(
+        suregrad.cross_entropy, logits, labels[:, 1:].reshape(-1), reduction="none"
+    )
     fused = runner.loss(hidden, weight, labels, token_weight=weights, shift=1)
     for loss in ((losses * shares.reshape(-1)).sum() / shares.sum(), fused):
         assert_close(loss, expected, 2e-5)
         assert_close(torch.autograd.grad(loss, hidden)[0], exact.grad, 2e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once"
+)
 @pytest.mark.parametrize("backend", ["native", "portable"])
 def test_a_faulty_cpu_kernel_does_not_reach_our_losses(backend):
     library = torch.library.Library("aten", "IMPL")

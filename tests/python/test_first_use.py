@@ -22,13 +22,17 @@ def unchecked():
 
 def exact_answers():
     problem = known_answers.make_problem(torch.device("cpu"), torch.float64)
-    head = {name: problem[name].requires_grad_() for name in ("input", "linear_weight", "linear_bias")}
+    head = {
+        name: problem[name].requires_grad_() for name in ("input", "linear_weight", "linear_bias")
+    }
     logits = {"input": problem["logits"].requires_grad_(), "linear_weight": None}
     target, upstream = problem["target"], problem["upstream"]
     answers = {}
 
     def add_gradients(name, result, operands, upstream=None):
-        for operand, gradient in gradients_of(result, operands, upstream, retain_graph=True).items():
+        for operand, gradient in gradients_of(
+            result, operands, upstream, retain_graph=True
+        ).items():
             answers[f"{name}: gradient of {operand}"] = gradient
 
     options = {**known_answers.HEAD_OPTIONS, **known_answers.LOSS_OPTIONS}
@@ -74,7 +78,12 @@ def test_it_runs_once_and_leaves_rng_and_autograd_alone(runner, dtype, monkeypat
 
 @pytest.mark.parametrize(
     "mode",
-    [torch.inference_mode, torch.no_grad, lambda: torch.device("meta"), lambda: torch.autocast("cpu")],
+    [
+        torch.inference_mode,
+        torch.no_grad,
+        lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu"),
+    ],
     ids=["inference_mode", "no_grad", "default device", "autocast"],
 )
 @pytest.mark.parametrize("backend", ["native", "portable"])
@@ -98,7 +107,9 @@ def broken_product():
     library._destroy()
 
 
-@pytest.mark.filterwarnings("ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once"
+)
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -117,7 +128,9 @@ def test_a_faulty_product_is_caught_and_named(broken_product, fault, words):
     assert suregrad.linear_cross_entropy(*problem, backend="native").isfinite()
 
 
-@pytest.mark.filterwarnings("ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*[Oo]verriding a previously registered kernel", "ignore:Warning only once"
+)
 def test_reduced_precision_passes_only_if_the_user_asked_for_it(broken_product):
     broken_product(lambda product: product.half().float())  # TF32 has float16's mantissa
     problem = random_problem(10, 8, 30)

@@ -61,7 +61,12 @@ def loss_of(problem):
 def test_a_forked_data_loader_worker():
     problem = [x.detach() for x in random_problem(200, 32, 2000)]
     expected = loss_of(problem)
-    options = {"batch_size": None, "num_workers": 1, "timeout": 60, "multiprocessing_context": "fork"}
+    options = {
+        "batch_size": None,
+        "num_workers": 1,
+        "timeout": 60,
+        "multiprocessing_context": "fork",
+    }
     assert list(torch.utils.data.DataLoader([problem], collate_fn=loss_of, **options)) == [expected]
 
 
@@ -99,7 +104,9 @@ def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):
 )
 def test_neither_the_logits_nor_a_copy_of_the_head_are_ever_held(backend, workload):
     cpu, budget = torch.device("cpu"), 16 << 20
-    run = contenders.ours(workload, make_batch(workload, cpu), backend=backend, memory_budget=budget)
+    run = contenders.ours(
+        workload, make_batch(workload, cpu), backend=backend, memory_budget=budget
+    )
     run()
     outcome, peak = measure.peak_bytes(run, cpu)
     extra = peak - sum(gradient.nbytes for gradient in outcome.gradients)

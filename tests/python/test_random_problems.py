@@ -5,7 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies import HIDDEN, LAYOUTS, LEADING, VOCAB, ignore_some, loss_options, relaid, upstream_for
+from strategies import (
+    HIDDEN,
+    LAYOUTS,
+    LEADING,
+    VOCAB,
+    ignore_some,
+    loss_options,
+    relaid,
+    upstream_for,
+)
 from support import DTYPES, check_loss, random_problem
 
 
@@ -40,5 +49,12 @@ def test_loss_and_gradients_match_float64(runner, dtype, data):
 
     upstream = upstream_for(dtype, target.shape if options["reduction"] == "none" else ())
     check_loss(
-        runner, input, weight, target, linear_bias=bias, upstream=upstream, autocast=autocast, **options
+        runner,
+        input,
+        weight,
+        target,
+        linear_bias=bias,
+        upstream=upstream,
+        autocast=autocast,
+        **options,
     )

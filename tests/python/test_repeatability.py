@@ -21,7 +21,11 @@ from support import DTYPES, gradients_of, random_problem
 def test_any_thread_count_gives_the_same_bits(native_runner, dtype, shape, trained, budget):
     input, weight, target = random_problem(*shape, dtype)
     bias = torch.randn(shape[2]).to(dtype).requires_grad_(trained)
-    operands = {"input": input, "linear_weight": weight.requires_grad_(trained), "linear_bias": bias}
+    operands = {
+        "input": input,
+        "linear_weight": weight.requires_grad_(trained),
+        "linear_bias": bias,
+    }
     options = {"target": target, "token_weight": torch.rand(shape[0]), "memory_budget": budget}
     runs = []
     for threads in (1, 2, 2, 7):
@@ -33,12 +37,16 @@ def test_any_thread_count_gives_the_same_bits(native_runner, dtype, shape, train
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("options", [{}, {"softcap": 9.0, "label_smoothing": 0.1, "z_loss": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 9.0, "label_smoothing": 0.1, "z_loss": 0.1}], ids=str
+)
 def test_a_tokens_loss_does_not_depend_on_its_batch(native_runner, dtype, options):
     input, weight, target = random_problem(420, 330, 1000, dtype)
 
     def losses(rows, weight=weight, **more):
-        return native_runner.loss(input[rows], weight, target[rows], reduction="none", **options, **more)
+        return native_runner.loss(
+            input[rows], weight, target[rows], reduction="none", **options, **more
+        )
 
     everything = losses(slice(None))
     order = torch.randperm(420)

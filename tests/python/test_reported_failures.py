@@ -41,7 +41,9 @@ def test_small_probabilities_are_not_dropped(runner, dtype):
     weight = torch.zeros(8192, 16, dtype=dtype, requires_grad=True)
     _, gradients = check_loss(runner, input, weight, torch.zeros(64, dtype=torch.int64))
     expected = (input.double().mean(0) / 8192).expand(8191, 16)
-    assert_close(gradients["linear_weight"][1:], expected, 2e-5 if dtype == torch.float32 else 0.004)
+    assert_close(
+        gradients["linear_weight"][1:], expected, 2e-5 if dtype == torch.float32 else 0.004
+    )
 
 
 def test_micro_batches_with_a_divisor_add_up_to_one_batch(runner):

@@ -10,11 +10,21 @@ from hypothesis import strategies as st
 import oracle
 import suregrad
 from strategies import HIDDEN, LAYOUTS, LEADING, VOCAB, ignore_some, relaid, upstream_for
-from support import DTYPES, GRADIENT_TOLERANCE, LOSS_TOLERANCE, assert_close, gradients_of, in_float64, random_problem
+from support import (
+    DTYPES,
+    GRADIENT_TOLERANCE,
+    LOSS_TOLERANCE,
+    assert_close,
+    gradients_of,
+    in_float64,
+    random_problem,
+)
 from test_accuracy import common_offset, confident, spread_6
 
 
-def check_stats(runner, input, linear_weight, target, used=(0, 1, 2), linear_bias=None, scale=1.0, **options):
+def check_stats(
+    runner, input, linear_weight, target, used=(0, 1, 2), linear_bias=None, scale=1.0, **options
+):
     operands = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
     exact = {name: in_float64(tensor) for name, tensor in operands.items()}
     stats = runner.call(suregrad.token_stats, target=target, **operands, **options)
@@ -24,7 +34,9 @@ def check_stats(runner, input, linear_weight, target, used=(0, 1, 2), linear_bia
         assert_close(found, wanted, LOSS_TOLERANCE, name)
     upstreams = {index: scale * upstream_for(input.dtype, target.shape) for index in used}
     gradients, wanted = (
-        gradients_of(sum((outputs[index] * upstream).sum() for index, upstream in upstreams.items()), tensors)
+        gradients_of(
+            sum((outputs[index] * upstream).sum() for index, upstream in upstreams.items()), tensors
+        )
         for outputs, tensors in ((stats, operands), (expected, exact))
     )
     for name, gradient in gradients.items():
@@ -41,7 +53,9 @@ def test_random_problems_match_float64(runner, dtype, data):
     input, weight, target = random_problem(draw(LEADING), hidden, vocab, dtype)
     weight = relaid(weight.requires_grad_(draw(st.booleans())), draw(LAYOUTS))
     options = {
-        "linear_bias": torch.randn(vocab).to(dtype).requires_grad_() if draw(st.booleans()) else None,
+        "linear_bias": torch.randn(vocab).to(dtype).requires_grad_()
+        if draw(st.booleans())
+        else None,
         "ignore_index": ignore_some(draw, target, vocab),
         "shift": draw(st.integers(0, 1)),
         "logit_scale": draw(st.sampled_from([1.0, 1 / 0.7])),
@@ -68,7 +82,9 @@ def test_masked_entries_add_no_entropy(runner):
 def test_ties_go_to_the_first_entry_and_ignored_positions_hold_their_marks(runner):
     bias = torch.zeros(3000).index_fill(0, torch.tensor([250, 251, 2700]), 1.0)
     target = torch.tensor([2700, -100, 0, 251])
-    stats = runner.call(suregrad.token_stats, torch.randn(4, 8), torch.zeros(3000, 8), target, linear_bias=bias)
+    stats = runner.call(
+        suregrad.token_stats, torch.randn(4, 8), torch.zeros(3000, 8), target, linear_bias=bias
+    )
     assert stats.argmax.tolist() == [250, -1, 250, 250]
     assert [values[1].item() for values in stats[:3]] == [0, 0, 0]
 
@@ -77,4 +93,6 @@ def test_ties_go_to_the_first_entry_and_ignored_positions_hold_their_marks(runne
 def test_gradcheck(backend):
     input, weight, target = random_problem((2, 4), 3, 5, torch.float64)
     options = {"shift": 1, "logit_scale": 0.7, "softcap": 3.0, "backend": backend}
-    assert torch.autograd.gradcheck(lambda *x: suregrad.token_stats(*x, target, **options)[:3], (input, weight))
+    assert torch.autograd.gradcheck(
+        lambda *x: suregrad.token_stats(*x, target, **options)[:3], (input, weight)
+    )

@@ -43,9 +43,7 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
             f'backend="{name}" runs on the CPU, but input is on {device}. Use backend="auto".'
         )
     if name == "native" and dtype == torch.float64:
-        raise TypeError(
-            'input is float64, which backend="native" would round. Use backend="reference" or "auto".'
-        )
+        raise TypeError('input is float64, which backend="native" would round. Use backend="auto".')
     return name
 
 

@@ -73,7 +73,7 @@ class Backend(Protocol):
         """The dtype of statistics and coefficients."""
 
     def saved_layout(
-        self, tokens: int, kept_logits: int, input_dtype: torch.dtype, memory_budget: int
+        self, input: Tensor, tokens: int, kept_logits: int, memory_budget: int
     ) -> tuple[int, torch.dtype]:
         """The length and dtype of saved state with room for up to `kept_logits` logits."""
 

@@ -6,9 +6,10 @@ releases the GIL during a call.
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 # torch comes first, so that the library finds torch's OpenMP runtime already loaded and shares it.
 import torch
@@ -53,7 +54,7 @@ class View(ctypes.Structure):
 class Sized(ctypes.Structure):
     """A struct that starts with its own size."""
 
-    _fields_ = (("struct_size", c_size_t),)
+    _fields_: ClassVar[Sequence[Any]] = (("struct_size", c_size_t),)
 
     def __init__(self, *values: Any, **fields: Any) -> None:
         super().__init__(ctypes.sizeof(type(self)), *values, **fields)
@@ -96,7 +97,9 @@ class Gradients(Sized):
 
 
 class TokenStats(Sized):
-    _fields_ = tuple((name, c_void_p) for name in ("nll", "smooth", "logsumexp", "entropy", "argmax"))
+    _fields_ = tuple(
+        (name, c_void_p) for name in ("nll", "smooth", "logsumexp", "entropy", "argmax")
+    )
 
 
 class Coefficients(Sized):
@@ -151,8 +154,7 @@ except (OSError, AttributeError) as error:
 
 def require() -> ctypes.CDLL:
     if _library is None:
-        raise BackendError(LOAD_ERROR
-        )
+        raise BackendError(LOAD_ERROR)
     return _library
 
 

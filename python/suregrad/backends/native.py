@@ -1,4 +1,4 @@
-"""The `native` and `reference` backends: tensors handed to the C library as pointers and strides."""
+"""The `native` and `reference` backends: tensors handed to C as pointers and strides."""
 
 from typing import Any
 
@@ -63,10 +63,10 @@ class CBackend:
         return torch.float64
 
     def saved_layout(
-        self, tokens: int, kept_logits: int, input_dtype: torch.dtype, memory_budget: int
+        self, input: Tensor, tokens: int, kept_logits: int, memory_budget: int
     ) -> tuple[int, torch.dtype]:
         # Pages of it that are never written take no memory, so an upper bound will do.
-        kept = torch.sym_min(4 * kept_logits, memory_budget) if self._code == library.NATIVE else 0
+        kept = min(4 * kept_logits, memory_budget) if self._code == library.NATIVE else 0
         return library.SAVED_HEADER_BYTES + library.SAVED_TOKEN_BYTES * tokens + kept, torch.uint8
 
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
@@ -92,7 +92,9 @@ class CBackend:
 
     def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
         arguments = (_problem(problem), *arguments)
-        context = library.Context(backend=self._code, memory_budget=problem.memory_budget, dry_run=1)
+        context = library.Context(
+            backend=self._code, memory_budget=problem.memory_budget, dry_run=1
+        )
         library.call(function, context, *arguments)
         if context.workspace_needed >= memory.LARGE_BYTES:
             workspace = memory.scratch(context.workspace_needed, torch.uint8, problem.input.device)

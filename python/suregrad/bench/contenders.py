@@ -66,12 +66,16 @@ def _chunked(workload: Workload) -> LossFunction:
 
 def ours(workload: Workload, batch: Batch, name: str = OURS, **options: Any) -> Contender:
     options.update(reduction=workload.reduction, softcap=workload.softcap)
-    return Contender(name, workload, batch, lambda *tensors: linear_cross_entropy(*tensors, **options))
+    return Contender(
+        name, workload, batch, lambda *tensors: linear_cross_entropy(*tensors, **options)
+    )
 
 
 def peer(name: str, workload: Workload, batch: Batch) -> Contender:
     """A peer gets its best case: the ignored rows are dropped before the clock starts."""
-    function = _chunked(workload) if name == "chunked" else _unfused(workload.reduction, workload.softcap)
+    function = (
+        _chunked(workload) if name == "chunked" else _unfused(workload.reduction, workload.softcap)
+    )
     if name == "compile":
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False)

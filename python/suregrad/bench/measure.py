@@ -56,7 +56,9 @@ def peak_bytes(function: Callable[[], Result], device: torch.device) -> tuple[Re
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """In the L2 norm, a piece at a time so that no third copy of a gradient is needed."""
-    pieces = zip(actual.reshape(-1).split(1 << 22), expected.reshape(-1).split(1 << 22), strict=True)
+    pieces = zip(
+        actual.reshape(-1).split(1 << 22), expected.reshape(-1).split(1 << 22), strict=True
+    )
     error = math.hypot(*(float((mine.double() - exact).norm()) for mine, exact in pieces))
     size = float(expected.norm())
     return error / size if size else error

@@ -129,4 +129,6 @@ def run(workload: Workload, settings: Settings, report: Callable[[str], None]) -
     for row in rows.values():
         row.gflops = workload.operations / row.seconds / 1e9 if row.seconds else None
     peak = statistics.median(peaks) if peaks else None
-    return Result(workload, list(rows.values()), peak, _is_accurate(rows[contenders.OURS], workload))
+    return Result(
+        workload, list(rows.values()), peak, _is_accurate(rows[contenders.OURS], workload)
+    )

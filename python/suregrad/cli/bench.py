@@ -57,7 +57,9 @@ def add_command(commands: Any) -> None:
     add("--hidden", type=count, metavar="D")
     add("--vocab", type=count, metavar="V")
     add("--dtype", choices=DTYPES)
-    add("--ignored", type=_bounded(float, 0, 1), metavar="SHARE", help="of the tokens, such as 0.75")
+    add(
+        "--ignored", type=_bounded(float, 0, 1), metavar="SHARE", help="of the tokens, such as 0.75"
+    )
     add("--frozen", action="store_true", default=None, help="the head needs no gradient")
     add("--reduction", choices=("mean", "sum", "none"))
     add("--softcap", type=_bounded(float, 0))
@@ -68,7 +70,9 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
     for name in options.workloads:
         if name not in WORKLOADS:
             raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(WORKLOADS)}.")
-    changes = {name: value for name in _SHAPE_FIELDS if (value := getattr(options, name)) is not None}
+    changes = {
+        name: value for name in _SHAPE_FIELDS if (value := getattr(options, name)) is not None
+    }
     if not changes:
         return [WORKLOADS[name] for name in options.workloads or WORKLOADS]
     bases = options.workloads or ["smol-fp32"]
@@ -100,7 +104,9 @@ def _table(result: Result) -> Table:
         if row.seconds is not None:
             memory = "-" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:.0f}"
             speed = str(row.runs), f"{1e3 * row.seconds:.1f}", f"{row.gflops:.0f}"
-            table.add_row(row.name, *speed, memory, f"{row.loss_error:.1e}", f"{row.gradient_error:.1e}")
+            table.add_row(
+                row.name, *speed, memory, f"{row.loss_error:.1e}", f"{row.gradient_error:.1e}"
+            )
     if result.peak_gflops:
         table.add_row("bare FMA loop", "", "", f"{result.peak_gflops:.0f}")
     return table
@@ -121,7 +127,9 @@ def _show(console: Console, result: Result) -> None:
 def _as_json(result: Result) -> dict[str, Any]:
     record = dataclasses.asdict(result)
     for row in record["rows"]:  # JSON has no NaN
-        row.update({k: str(v) for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)})
+        row.update(
+            {k: str(v) for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)}
+        )
     return {**record, "speedup": result.speedup, "share_of_peak": result.share_of_peak}
 
 

@@ -26,7 +26,9 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested. Pass a dense tensor.")
     if tensor.device.type == "meta":
-        raise ValueError(f"{name} is on the meta device, so it has no storage. Materialise it first.")
+        raise ValueError(
+            f"{name} is on the meta device, so it has no storage. Materialise it first."
+        )
     if device is not None and tensor.device != device:
         raise ValueError(
             f"{name} is on {tensor.device}, but input is on {device}. Move them to one device."
@@ -67,8 +69,8 @@ def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None)
     check_floats("linear_weight", linear_weight, input.device)
     if linear_weight.numel() == 0:
         raise ValueError(
-            f"linear_weight has shape {tuple(linear_weight.shape)}, so it has no storage. If ZeRO-3 "
-            "or FSDP has sharded it, gather it around the loss."
+            f"linear_weight has shape {tuple(linear_weight.shape)}, so it has no storage. If "
+            "ZeRO-3 or FSDP has sharded it, gather it around the loss."
         )
     if input.ndim < 1 or linear_weight.ndim != 2 or input.shape[-1] != linear_weight.shape[1]:
         raise ValueError(
@@ -120,12 +122,12 @@ def check_target(
 
 
 def check_logits(input: Tensor, target: Tensor) -> Tensor:
-    """Checks the shapes of F.cross_entropy, and returns the target with one label for each token."""
+    """Checks the shapes of F.cross_entropy, and returns the target with one label a token."""
     check_floats("input", input)
     if input.ndim == 0 or input.shape[min(1, input.ndim - 1)] == 0:
         raise ValueError(
-            f"input has shape {tuple(input.shape)}, but must be [C], [N, C] or [N, C, d1, ...] with "
-            "at least one class."
+            f"input has shape {tuple(input.shape)}, but must be [C], [N, C] or [N, C, d1, ...] "
+            "with at least one class."
         )
     check_tensor("target", target, input.device)
     if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
@@ -163,8 +165,8 @@ def divisor_tensor(divisor: Any, reduction: str) -> Tensor | None:
         return None
     if reduction != "mean":
         raise ValueError(
-            f'divisor replaces the denominator of reduction="mean", but reduction is {reduction!r}. '
-            "Drop one of the two."
+            f'divisor replaces the denominator of reduction="mean", but reduction is '
+            f"{reduction!r}. Drop one of the two."
         )
     if isinstance(divisor, Tensor) and divisor.ndim == 0 and not divisor.is_complex():
         check_tensor("divisor", divisor)
@@ -177,7 +179,7 @@ def divisor_tensor(divisor: Any, reduction: str) -> Tensor | None:
         )
     if not _is_number(divisor):
         raise ValueError(f"divisor is {divisor!r}, but must be a number or a 0-d tensor.")
-    return torch.ones((), dtype=torch.float64, device="cpu") * divisor
+    return torch.ones((), dtype=torch.float64, device="cpu").mul(divisor)
 
 
 def _is_number(value: Any) -> bool:
@@ -213,7 +215,9 @@ def logit_scale(value: Any) -> float:
 def softcap(value: Any) -> float:
     if value is None or (_is_number(value) and value == 0):
         return 0.0
-    return _number("softcap", value, _FLOAT32_MIN, _FLOAT32_MAX, "a positive finite number, or None")
+    return _number(
+        "softcap", value, _FLOAT32_MIN, _FLOAT32_MAX, "a positive finite number, or None"
+    )
 
 
 def ignore_index(value: Any) -> int:

@@ -36,7 +36,9 @@ def _error(found: list[float], expected: list[float]) -> float:
     return math.dist(found, expected) / math.hypot(*expected)
 
 
-def _check(backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None) -> None:
+def _check(
+    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None
+) -> None:
     results = known_answers.solve(known_answers.make_problem(device, dtype), round_to, backend)
     tolerance = max(_TOLERANCE[dtype], _TOLERANCE[round_to or dtype])
     if backend == "portable" and dtype != torch.float64 and _allows_reduced_products():
@@ -54,8 +56,10 @@ def _check(backend: str, device: torch.device, dtype: torch.dtype, round_to: tor
             )
 
 
-def ensure(backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None) -> None:
-    """Raises BackendError unless the backend gets the known answers. A failure is not remembered."""
+def ensure(
+    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None
+) -> None:
+    """Raises BackendError unless the backend gets the known answers. Failures are not kept."""
     key = (backend, device, dtype, round_to, os.environ.get("SUREGRAD_ISA"))
     if key in _passed or getattr(_checking, "now", False):
         return

@@ -56,7 +56,9 @@ def _named(function: str, tensors: Any) -> dict[str, Tensor]:
     return {f"{function}: gradient of {name}": tensor for name, tensor in pairs if tensor.numel()}
 
 
-def solve(problem: dict[str, Tensor], round_to: torch.dtype | None, backend: str) -> dict[str, Tensor]:
+def solve(
+    problem: dict[str, Tensor], round_to: torch.dtype | None, backend: str
+) -> dict[str, Tensor]:
     """Runs the operators themselves, and not autograd, which is switched off inside an operator."""
     operator = torch.ops.suregrad
     operands = problem["input"], problem["linear_weight"], problem["linear_bias"]
@@ -73,7 +75,11 @@ def solve(problem: dict[str, Tensor], round_to: torch.dtype | None, backend: str
     options = (target, None, None, "none", -100, 0, 0.0, 0.0)
     for name, head, needs in (
         ("linear_cross_entropy", (*operands, *plain), every),
-        ("cross_entropy", (problem["logits"], None, None, None, 1.0, 0.0, None, *plain[4:]), [True, False, False]),
+        (
+            "cross_entropy",
+            (problem["logits"], None, None, None, 1.0, 0.0, None, *plain[4:]),
+            [True, False, False],
+        ),
     ):
         losses, *state = operator.loss(*head, *options, needs, schedule.KEEP)
         results[f"{name}: losses"] = losses
@@ -83,8 +89,12 @@ def solve(problem: dict[str, Tensor], round_to: torch.dtype | None, backend: str
     frozen = operator.loss(*operands, *plain, *options, [True, False, False], schedule.EARLY)
     results.update(_named("frozen head", frozen[-3:]))
 
-    _, entropy, logsumexp, argmax, *state = operator.token_stats(*operands, *plain, target, -100, 0, True)
+    _, entropy, logsumexp, argmax, *state = operator.token_stats(
+        *operands, *plain, target, -100, 0, True
+    )
     results.update({"entropy": entropy, "logsumexp": logsumexp, "argmax": argmax})
     coefficients = (None, None, upstream, None, upstream)
-    results.update(_named("token_stats", operator.gradients(*operands, *plain, every, *state, *coefficients)))
+    results.update(
+        _named("token_stats", operator.gradients(*operands, *plain, every, *state, *coefficients))
+    )
     return results

@@ -49,7 +49,7 @@ def _shifted(values: Tensor, shift: int) -> Tensor:
 
 
 def _first(name: str, tensor: Tensor, mask: Tensor, shift: int) -> str:
-    """ "target[3, 17] is 50257", for the first element that the shifted, flat `mask` marks."""
+    """Names the first element that the shifted, flat `mask` marks: target[3, 17] is 50257."""
     position = mask.tolist().index(True) + shift
     index: list[int] = []
     for size in reversed(tensor.shape):
@@ -126,8 +126,8 @@ def select_tokens(
         )
     if found.get("negative") and weighting.token_weight is not None:
         raise ValueError(
-            f"{_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative weights "
-            'have no mean: pass a divisor, or use reduction="sum".'
+            f"{_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative "
+            'weights have no mean: pass a divisor, or use reduction="sum".'
         )
     if found.get("not_finite"):
         raise ValueError(f"divisor is {float(denominator)}, but must be finite.")
@@ -135,7 +135,11 @@ def select_tokens(
         if weighting.divisor is not None:
             _warn_no_labels("divisor is 0")
         else:
-            _warn_no_labels("The tokens' weights sum to 0" if found["live"] else "Every label is ignored")
-        return Tokens(torch.full_like(labels, -1), 0, torch.zeros_like(factor), torch.zeros_like(factor))
+            _warn_no_labels(
+                "The tokens' weights sum to 0" if found["live"] else "Every label is ignored"
+            )
+        return Tokens(
+            torch.full_like(labels, -1), 0, torch.zeros_like(factor), torch.zeros_like(factor)
+        )
     labels = labels.masked_fill(~live, -1)
     return Tokens(labels, found["live"], factor / denominator, label_factor / denominator)

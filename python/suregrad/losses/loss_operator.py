@@ -126,7 +126,9 @@ def _finish_early(
             gradients.append(None)
         elif in_place:
             # .data has a version counter of its own, which leaves the saved tensor usable.
-            gradients.append((gradient.data if unit else gradient.data.mul_(scale)).to(operand.dtype))
+            gradients.append(
+                (gradient.data if unit else gradient.data.mul_(scale)).to(operand.dtype)
+            )
         else:
             gradients.append((gradient * scale).to(operand.dtype))
     return gradients

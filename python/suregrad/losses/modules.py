@@ -27,8 +27,8 @@ class CrossEntropyLoss(nn.Module):
         self._option_names = tuple(name for name in parameters if name not in _PER_CALL)
         for name in options.keys() - self._option_names:
             raise TypeError(
-                f"CrossEntropyLoss has no option {name!r}. It takes {', '.join(self._option_names)}; "
-                "token_weight and divisor go with each call."
+                f"CrossEntropyLoss has no option {name!r}. It takes "
+                f"{', '.join(self._option_names)}; token_weight and divisor go with each call."
             )
         for name in self._option_names:
             setattr(self, name, options.get(name, parameters[name].default))
@@ -46,7 +46,12 @@ class CrossEntropyLoss(nn.Module):
         divisor: float | Tensor | None = None,
     ) -> Tensor:
         return cross_entropy(
-            input, target, self.weight, token_weight=token_weight, divisor=divisor, **self._options()
+            input,
+            target,
+            self.weight,
+            token_weight=token_weight,
+            divisor=divisor,
+            **self._options(),
         )
 
     def extra_repr(self) -> str:

@@ -59,15 +59,16 @@ class Head(NamedTuple):
         return backends.BACKENDS[self.backend]
 
     def problem(self, labels: Tensor, live: int) -> Problem:
-        options = self.logit_scale, self.softcap, self.round_to, self.memory_budget
-        return Problem(*self.operands, self.class_weight, labels, live, *options)
+        shared = self._asdict()
+        del shared["backend"]
+        return Problem(**shared, labels=labels, live=live)
 
     def _saved_layout(self, tokens: int) -> tuple[int, torch.dtype]:
         # Logits are kept in strips of 16 tokens, which are counted here with room to spare.
         kept_logits = 0 if self.linear_weight is None else (tokens + 16) * (self.vocab + 256)
         budget = max(self.memory_budget, 0)
         backend = backends.BACKENDS[self.backend]
-        return backend.saved_layout(tokens, kept_logits, self.input.dtype, budget)
+        return backend.saved_layout(self.input, tokens, kept_logits, budget)
 
     def new_saved(self, tokens: int) -> Tensor:
         return memory.scratch(*self._saved_layout(tokens), self.input.device)

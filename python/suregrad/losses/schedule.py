@@ -49,7 +49,9 @@ def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -
         return EARLY
     precision = head.round_to or head.input.dtype
     token_bytes = head.vocab * backends.kept_logit_bytes(head.backend, precision, head.softcap)
-    if not scalar_loss or tokens * token_bytes <= backends.kept_bytes(head.backend, head.memory_budget):
+    if not scalar_loss or tokens * token_bytes <= backends.kept_bytes(
+        head.backend, head.memory_budget
+    ):
         return KEEP
     sums = early_sum_bytes(head, needs)
     least_chunk_bytes = _LEAST_CHUNK * (token_bytes + 16 * head.input.shape[-1]) + (1 << 20)

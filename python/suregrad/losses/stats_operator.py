@@ -55,7 +55,9 @@ def _backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
     nll = None if logprob is None else -logprob
     coefficients = Coefficients(nll=nll, logsumexp=logsumexp, entropy=entropy)
     needs = operators.needs_in_backward(ctx)
-    return operators.for_every_input(ctx, operators.compute_gradients(head, needs, state, coefficients))
+    return operators.for_every_input(
+        ctx, operators.compute_gradients(head, needs, state, coefficients)
+    )
 
 
 _OPERATOR = operators.define(

@@ -8,7 +8,9 @@ def check_storage(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is None or tensor.numel() == 0:
             continue
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        reach = sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
         try:
             held = tensor.untyped_storage().nbytes()

@@ -33,11 +33,13 @@ static float peak_bfloat16(int rounds) {
 static void pack_step_bfloat16(char *to, ptrdiff_t stride, const void *even, const void *odd,
                                int columns) {
     for (int column = 0; column < columns; column += SG_LANES) {
-        const __mmask16 present = columns - column < SG_LANES ? (1U << (columns - column)) - 1 : 0xFFFF;
-        __m512i words =
-            _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(present, (const uint16_t *)even + column));
+        const __mmask16 present =
+            columns - column < SG_LANES ? (1U << (columns - column)) - 1 : 0xFFFF;
+        __m512i words = _mm512_cvtepu16_epi32(
+            _mm256_maskz_loadu_epi16(present, (const uint16_t *)even + column));
         if (odd != NULL) {
-            const __m256i second = _mm256_maskz_loadu_epi16(present, (const uint16_t *)odd + column);
+            const __m256i second =
+                _mm256_maskz_loadu_epi16(present, (const uint16_t *)odd + column);
             words = _mm512_or_si512(words, _mm512_slli_epi32(_mm512_cvtepu16_epi32(second), 16));
         }
         _mm512_storeu_si512(panel_vector(to, stride, column), words);

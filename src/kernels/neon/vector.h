@@ -93,7 +93,8 @@ SG_INLINE vec vec_copy_sign(vec magnitude, vec sign) {
 
 SG_INLINE vec vec_shift_to_exponent(vec value) {
     EACH_PART {
-        value.part[i] = vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(value.part[i]), 23));
+        value.part[i] =
+            vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(value.part[i]), 23));
     }
     return value;
 }

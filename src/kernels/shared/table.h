@@ -11,9 +11,9 @@
 
 #define SHARED_KERNELS                                                                             \
     .float32 = &matmul_float32, .summarize = summarize, .differentiate = differentiate,            \
-    .summarize_piece = summarize_piece, .differentiate_piece = differentiate_piece, \
+    .summarize_piece = summarize_piece, .differentiate_piece = differentiate_piece,                \
     .from_bfloat16 = from_bfloat16, .from_float16 = from_float16, .to_bfloat16 = to_bfloat16,      \
-    .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide,      \
-    .add_scaled = add_scaled, .dot = dot
+    .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide, .add_scaled = add_scaled,      \
+    .dot = dot
 
 #endif

@@ -21,7 +21,8 @@ static sg_status check_head(sg_job *job) {
     if (!sg_present(&problem->weight)) {
         job->vocab = job->hidden;
         return sg_present(&problem->bias)
-                   ? SG_FAIL(call, SG_ERROR_VALUE, "bias is set, but weight is not. Set both or neither.")
+                   ? SG_FAIL(call, SG_ERROR_VALUE,
+                             "bias is set, but weight is not. Set both or neither.")
                    : SG_OK;
     }
     SG_TRY(check_operand(call, "weight", &problem->weight));
@@ -117,9 +118,9 @@ static sg_status check_labels(sg_job *job) {
     const sg_tensor *target = &job->problem.target;
     for (int64_t position = 0; position < job->tokens; position++) {
         const int64_t source = sg_shifted(job, position);
-        const int64_t label = source < 0
-                                  ? job->problem.ignore_index
-                                  : sg_read_integer(target, sg_offset(target, target->ndim, source));
+        const int64_t label =
+            source < 0 ? job->problem.ignore_index
+                       : sg_read_integer(target, sg_offset(target, target->ndim, source));
         if (label == job->problem.ignore_index) {
             continue;
         }

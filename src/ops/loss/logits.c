@@ -7,8 +7,8 @@
 #include "runtime/workspace.h"
 
 enum {
-    CHUNK = 4096,           /* tokens between two meetings of the threads */
-    TASK_LOGITS = 1 << 16,  /* at least, in whole rows */
+    CHUNK = 4096,          /* tokens between two meetings of the threads */
+    TASK_LOGITS = 1 << 16, /* at least, in whole rows */
     PIECE = 4 * SG_PIECE,
 };
 
@@ -121,8 +121,8 @@ static void pass_task(const void *data, int64_t task, int thread) {
 
 static sg_status for_each_row(const chunk *rows, void (*run)(const sg_job *, row_state *)) {
     const pass self = {rows, run};
-    return sg_parallel_for(rows->job->call, sg_ceil_div(rows->count, rows->rows_per_task), pass_task,
-                           &self);
+    return sg_parallel_for(rows->job->call, sg_ceil_div(rows->count, rows->rows_per_task),
+                           pass_task, &self);
 }
 
 static sg_status run_chunk(const chunk *self) {

@@ -37,8 +37,8 @@ sg_left sg_pack_left(const sg_matmul *matmul, const sg_rows *from, sg_block bloc
     return (sg_left){buffer, row_bytes, SG_WORD};
 }
 
-static const void *read_values(const sg_matmul *matmul, const sg_rows *from, sg_block block, int row,
-                               void *buffer) {
+static const void *read_values(const sg_matmul *matmul, const sg_rows *from, sg_block block,
+                               int row, void *buffer) {
     if (row >= block.rows) {
         return NULL;
     }
@@ -55,7 +55,8 @@ void sg_pack_right(const sg_matmul *matmul, const sg_rows *from, sg_block block,
     } even, odd;
     for (int row = 0; row < block.rows; row += matmul->per_word) {
         matmul->pack_step(to.data, to.stride, read_values(matmul, from, block, row, &even),
-                          matmul->per_word == 2 ? read_values(matmul, from, block, row + 1, &odd) : NULL,
+                          matmul->per_word == 2 ? read_values(matmul, from, block, row + 1, &odd)
+                                                : NULL,
                           block.columns);
         to.data += (ptrdiff_t)matmul->panel * SG_WORD;
     }

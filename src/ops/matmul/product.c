@@ -59,8 +59,7 @@ SG_INLINE sg_lines next_share(prefetcher *at) {
 
 void sg_multiply(const sg_matmul *matmul, const sg_product *product) {
     const int panels = (int)sg_ceil_div(product->columns, matmul->panel);
-    prefetcher ahead =
-        start_prefetch(product, panels * sg_ceil_div(product->rows, matmul->rows));
+    prefetcher ahead = start_prefetch(product, panels * sg_ceil_div(product->rows, matmul->rows));
     sg_micro_product tile = {
         .a_row = product->a.row,
         .a_step = product->a.step,

@@ -16,10 +16,10 @@ class PortableBackend:
         return torch.promote_types(input_dtype, torch.float32)
 
     def saved_layout(
-        self, tokens: int, kept_logits: int, input_dtype: torch.dtype, memory_budget: int
+        self, input: Tensor, tokens: int, kept_logits: int, memory_budget: int
     ) -> tuple[int, torch.dtype]:
-        dtype = self.stats_dtype(input_dtype)
-        kept = torch.sym_min(kept_logits, plan.kept_share(memory_budget) // dtype.itemsize)
+        dtype = self.stats_dtype(input.dtype)
+        kept = plan.kept_length(kept_logits, dtype.itemsize, memory_budget, input.device)
         return plan.kept_start(tokens, len(Record._fields)) + kept, dtype
 
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:

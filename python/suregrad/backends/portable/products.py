@@ -90,11 +90,13 @@ class LinearHead:
     """Products run on 16-bit operands where the device sums them in float32, else on upcast tiles.
 
     What the weight's rows have in common, such as a large offset of every logit, must cancel in
-    the input's gradient. Upcast tiles have it subtracted first. With 16-bit operands, the target's
-    coefficient takes up the rounding of all the others.
+    the input's gradient, so it is subtracted from them first. With 16-bit operands, the target's
+    coefficient also takes up the rounding of all the others.
     """
 
-    def __init__(self, problem: Problem, live: LiveTokens, gradients: Gradients, dtype: torch.dtype) -> None:
+    def __init__(
+        self, problem: Problem, live: LiveTokens, gradients: Gradients, dtype: torch.dtype
+    ) -> None:
         assert problem.linear_weight is not None
         self._problem, self._live, self._gradients = problem, live, gradients
         self._weight, self._dtype = problem.linear_weight, dtype
@@ -113,7 +115,9 @@ class LinearHead:
         return values.to(self._problem.round_to or values.dtype).to(dtype)
 
     def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return torch.mm(left, right, out_dtype=self._dtype) if self._narrow else torch.mm(left, right)
+        return (
+            torch.mm(left, right, out_dtype=self._dtype) if self._narrow else torch.mm(left, right)
+        )
 
     def _label_rows(self, block: Block) -> Tensor:
         return self._read(self._weight.index_select(0, block.labels), self._dtype)
@@ -123,7 +127,9 @@ class LinearHead:
         """The mean of a sample of rows, in those columns where it outweighs their spread."""
         sample = self._read(self._weight[:: -(-len(self._weight) // 32)], self._dtype)
         mean = sample.mean(0)
-        return mean.masked_fill(~(2 * mean * mean > (sample * sample).mean(0)), 0)
+        return mean.masked_fill(~(2 * mean * mean > (sample * sample).mean(0)), 0).to(
+            self._operand_dtype
+        )
 
     @functools.cached_property
     def _tile(self) -> Tensor:
@@ -131,10 +137,12 @@ class LinearHead:
 
     @functools.cached_property
     def _centred_tile(self) -> Tensor:
-        return self._tile if self._narrow else self._tile - self._centre
+        return self._tile - self._centre
 
     def start_block(self, block: Block) -> None:
-        block.hidden = self._read(self._live.read(self._problem.input, block.part), self._operand_dtype)
+        block.hidden = self._read(
+            self._live.read(self._problem.input, block.part), self._operand_dtype
+        )
 
     def start_tile(self, entries: slice) -> None:
         self._entries = entries
@@ -158,7 +166,9 @@ class LinearHead:
             products += self._read(bias, self._dtype)[:, None]
         precise = activate(products, self._problem)
         # Matrix units truncate their sums. That bias cancels between logits of like size.
-        return torch.where(precise > totals.max, precise, totals.target) if self._narrow else precise
+        return (
+            torch.where(precise > totals.max, precise, totals.target) if self._narrow else precise
+        )
 
     def propagate(self, block: Block, gradients: Tensor, targets: Targets) -> None:
         wanted = self._gradients
@@ -179,19 +189,26 @@ class LinearHead:
                 # The target's term is most of the gradient, so what rounding took from it is added.
                 lost = gradients.gather(1, targets.columns) - operand.gather(1, targets.columns)
                 sums.index_add_(0, targets.columns[:, 0], block.hidden * (lost * targets.here))
-            self._weight_sums = _add(self._weight_sums, sums if block.unit is None else sums.div_(block.unit))
+            self._weight_sums = _add(
+                self._weight_sums, sums if block.unit is None else sums.div_(block.unit)
+            )
 
     def _unit(self, block: Block) -> Tensor:
-        """Brings the block's gradients to the top of float16's range, so that small ones survive."""
+        """Brings a block's gradients to the top of float16's range, so small ones survive."""
         if block.unit is None:
             classes = self._problem.class_weight
-            bound = block.terms.bound(1.0 if classes is None else classes.abs().amax().to(self._dtype))
+            bound = block.terms.bound(
+                1.0 if classes is None else classes.abs().amax().to(self._dtype)
+            )
             block.unit = 2.0**15 / bound.clamp(min=1e-30)
         return block.unit
 
     def finish_tile(self, first_chunk: bool) -> None:
         wanted = self._gradients
-        for gradient, sums in ((wanted.linear_weight, self._weight_sums), (wanted.linear_bias, self._bias_sums)):
+        for gradient, sums in (
+            (wanted.linear_weight, self._weight_sums),
+            (wanted.linear_bias, self._bias_sums),
+        ):
             if gradient is not None and sums is not None:
                 rows = gradient[self._entries]
                 (rows.copy_ if first_chunk else rows.add_)(sums)
@@ -203,12 +220,11 @@ class LinearHead:
             return
         total = block.exact if self._problem.softcap else block.terms.total
         assert isinstance(total, Tensor)
-        if not self._narrow:
-            sums.addcmul_(total, self._centre)
-        elif block.unit is None:
-            sums.addcmul_(total - block.rounded, self._label_rows(block))
-        else:
-            sums.div_(block.unit).addcmul_(total - block.rounded / block.unit, self._label_rows(block))
+        if self._narrow:
+            unit = 1.0 if block.unit is None else block.unit
+            rows = self._label_rows(block).sub_(self._centre)
+            sums.div_(unit).addcmul_(total - block.rounded / unit, rows)
+        sums.addcmul_(total, self._centre.to(self._dtype))
         self._live.write(self._gradients.input, block.part, sums)
 
 

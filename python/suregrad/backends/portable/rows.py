@@ -59,7 +59,9 @@ class LiveTokens:
 
 def _as_matrix(tensor: Tensor) -> Tensor | None:
     """A [tokens, columns] view, if the strides allow one."""
-    leading = [pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] > 1]
+    leading = [
+        pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] > 1
+    ]
     for (_, outer), (size, inner) in itertools.pairwise(leading):
         if outer != size * inner:
             return None

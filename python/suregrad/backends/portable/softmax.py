@@ -35,7 +35,11 @@ class Targets:
     def replace(self, values: Tensor, new: Tensor | float) -> Tensor:
         """Overwrites the targets that are here, and returns what was in each token's column."""
         old = values.gather(1, self.columns)
-        chosen = torch.where(self.here, new, old) if isinstance(new, Tensor) else old.masked_fill(self.here, new)
+        chosen = (
+            torch.where(self.here, new, old)
+            if isinstance(new, Tensor)
+            else old.masked_fill(self.here, new)
+        )
         values.scatter_(1, self.columns, chosen)
         return old
 
@@ -118,7 +122,12 @@ class TokenGradients:
     """
 
     def __init__(
-        self, problem: Problem, labels: Tensor, record: Record, given: Coefficients, class_total: Tensor | float
+        self,
+        problem: Problem,
+        labels: Tensor,
+        record: Record,
+        given: Coefficients,
+        class_total: Tensor | float,
     ) -> None:
         self.labels, self.max = labels, record.max
         zeros = torch.zeros_like(record.nll)
@@ -146,15 +155,17 @@ class TokenGradients:
         self.total = scale * total  # of all its products, without a softcap
 
     def bound(self, largest_class_weight: Tensor | float) -> Tensor:
-        """No gradient of the block is larger than this."""
+        """No gradient of the block is larger than this, unless it is NaN."""
         bound = self.constant.abs() + self.target.abs()
         if self.linear is not None:
             bound = bound + self.linear.abs()
         if self.smooth is not None:
             bound = bound + self.smooth.abs() * largest_class_weight
-        return bound.amax()
+        return bound.masked_fill(bound != bound, 0).amax()
 
-    def differentiate(self, logits: Tensor, targets: Targets, classes: Tensor | None, spare: Tensor) -> Tensor:
+    def differentiate(
+        self, logits: Tensor, targets: Targets, classes: Tensor | None, spare: Tensor
+    ) -> Tensor:
         """Turns logits into their gradients, short of the softcap's slope."""
         # The target's exponential may overflow, but it is overwritten below.
         logits.sub_(self.max)

@@ -24,13 +24,28 @@ def _length(part: slice) -> int:
     return int(part.stop - part.start)
 
 
+def _dtype(problem: Problem) -> torch.dtype:
+    return torch.promote_types(problem.input.dtype, torch.float32)
+
+
+def _needs_spare(problem: Problem, wanted: Wanted) -> bool:
+    return wanted.entropy or (wanted.smooth and problem.class_weight is not None)
+
+
+def _buffer_count(problem: Problem, wanted: Wanted) -> int:
+    return 1 + bool(problem.softcap) + _needs_spare(problem, wanted)
+
+
 class _Sweep:
-    def __init__(self, problem: Problem, gradients: Gradients) -> None:
-        self.problem = problem
-        self.dtype = torch.promote_types(problem.input.dtype, torch.float32)
-        self.cell = plan.choose_cell(problem, self.dtype.itemsize)
+    def __init__(
+        self, problem: Problem, gradients: Gradients, kept: Tensor | None, buffers: int
+    ) -> None:
+        self.problem, self.kept = problem, kept
+        self.dtype = _dtype(problem)
+        self.cell = plan.choose_cell(
+            problem, self.dtype.itemsize, 0 if kept is None else len(kept), buffers
+        )
         self.live = LiveTokens(problem.labels, problem.live)
-        self.kept: Tensor | None = None
         self.products: Products
         if problem.linear_weight is None:
             self.products = GivenLogits(problem, self.live, gradients)
@@ -98,7 +113,7 @@ class _Sweep:
         for entries, classes in self._tiles():
             for block, totals in zip(blocks, sums, strict=True):
                 logits = activate(self._products(blocks, block, entries, True), self.problem)
-                needed = wanted.entropy or (wanted.smooth and classes is not None)
+                needed = _needs_spare(self.problem, wanted)
                 spare = self._buffer("spare", (len(logits), _length(entries)), needed)
                 totals.add(logits, entries, classes, spare)
         records = []
@@ -112,12 +127,16 @@ class _Sweep:
                     self.live.assign(everywhere, block.part, column[:, 0])
         return records
 
-    def differentiate(self, blocks: list[Block], records: list[Record], given: Coefficients) -> None:
+    def differentiate(
+        self, blocks: list[Block], records: list[Record], given: Coefficients
+    ) -> None:
         problem = self.problem
         class_total = 0.0 if given.smooth is None else self._class_total
         for block, record in zip(blocks, records, strict=True):
             own = (x if x is None else self.live.select(x, block.part)[:, None] for x in given)
-            block.terms = TokenGradients(problem, block.labels, record, Coefficients(*own), class_total)
+            block.terms = TokenGradients(
+                problem, block.labels, record, Coefficients(*own), class_total
+            )
         for entries, classes in self._tiles():
             for block in blocks:
                 shape = _length(block.part), _length(entries)
@@ -126,25 +145,38 @@ class _Sweep:
                 targets = Targets(block.labels, entries)
                 spare = self._buffer("spare", shape, given.entropy is not None)
                 gradients = block.terms.differentiate(logits, targets, classes, spare)
-                self.products.propagate(block, gradients if slopes is None else gradients.mul_(slopes), targets)
+                self.products.propagate(
+                    block, gradients if slopes is None else gradients.mul_(slopes), targets
+                )
             self.products.finish_tile(first_chunk=blocks[0].part.start == 0)
         for block in blocks:
             self.products.finish_block(block)
 
-    def attach(self, saved: Tensor) -> Tensor:
-        """Takes the kept logits from saved state, and returns its records, one row a field."""
-        fields, tokens = len(Record._fields), self.live.total
-        if self.problem.linear_weight is not None:
-            self.kept = saved[plan.kept_start(tokens, fields) :]
-        return saved[: fields * tokens].view(fields, tokens, 1)
+
+def _split_saved(problem: Problem, saved: Tensor) -> tuple[Tensor, Tensor]:
+    """The records, one row a field, and the kept logits."""
+    fields, tokens = len(Record._fields), problem.labels.numel()
+    return saved[: fields * tokens].view(fields, tokens, 1), saved[
+        plan.kept_start(tokens, fields) :
+    ]
+
+
+def _two_call_sweep(
+    problem: Problem, wanted: Wanted, gradients: Gradients, kept: Tensor | None
+) -> _Sweep:
+    """Backward must cut kept logits as forward did, though it may want other statistics."""
+    if kept is not None and len(kept) > 0:
+        return _Sweep(problem, gradients, kept, plan.MOST_BUFFERS)
+    return _Sweep(problem, gradients, None, _buffer_count(problem, wanted))
 
 
 def forward(problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
-    sweep = _Sweep(problem, _NO_GRADIENTS)
+    plan.check_budget(problem, _dtype(problem).itemsize)
+    table, kept = (None, None) if saved is None else _split_saved(problem, saved)
+    sweep = _two_call_sweep(problem, wanted, _NO_GRADIENTS, kept)
     stats = sweep.new_stats(wanted)
     if problem.live == 0:
         return stats
-    table = None if saved is None else sweep.attach(saved)
     blocks = sweep.blocks(slice(0, problem.live))
     for block, record in zip(blocks, sweep.summarize(blocks, wanted, stats), strict=True):
         if table is not None:
@@ -152,28 +184,33 @@ def forward(problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
     return stats
 
 
-def backward(problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients) -> None:
-    sweep = _Sweep(problem, gradients)
+def backward(
+    problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients
+) -> None:
+    table, kept = _split_saved(problem, saved)
+    sweep = _two_call_sweep(
+        problem, Wanted(entropy=coefficients.entropy is not None), gradients, kept
+    )
     if problem.live > 0:
-        table = sweep.attach(saved)
         blocks = sweep.blocks(slice(0, problem.live))
         records = [Record(*table[:, block.part].unbind()) for block in blocks]
         sweep.differentiate(blocks, records, coefficients)
 
 
-def forward_backward(problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients) -> Stats:
-    sweep = _Sweep(problem, gradients)
-    stats = sweep.new_stats(wanted)
-    if problem.live == 0:
-        return stats
+def forward_backward(
+    problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients
+) -> Stats:
+    dtype = _dtype(problem)
+    plan.check_budget(problem, dtype.itemsize)
     # The head's gradients can be summed over chunks only if they are not 16-bit.
     narrow = any(gradient is not None and gradient.itemsize == 2 for gradient in gradients[1:])
-    chunk = (None if narrow else plan.choose_chunk(problem, sweep.dtype.itemsize)) or problem.live
-    if problem.linear_weight is not None:
-        room = plan.kept_share(problem.memory_budget) // sweep.dtype.itemsize
-        length = min(room, min(chunk, problem.live) * problem.vocab)
-        sweep.kept = memory.scratch(length, sweep.dtype, problem.input.device)
-    for part in _slices(0, problem.live, chunk):
+    chunk = (None if narrow else plan.choose_chunk(problem, dtype.itemsize)) or problem.live
+    logits = 0 if problem.linear_weight is None else chunk * problem.vocab
+    length = plan.kept_length(logits, dtype.itemsize, problem.memory_budget, problem.input.device)
+    kept = memory.scratch(length, dtype, problem.input.device)
+    sweep = _Sweep(problem, gradients, kept, _buffer_count(problem, wanted))
+    stats = sweep.new_stats(wanted)
+    for part in _slices(0, problem.live, max(chunk, 1)):
         blocks = sweep.blocks(part)
         sweep.differentiate(blocks, sweep.summarize(blocks, wanted, stats), coefficients)
     return stats

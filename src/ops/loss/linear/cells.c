@@ -68,7 +68,8 @@ static void multiply_logits(const sg_step *step, int64_t task, const sg_thread_s
             .accumulate = column > 0,
         };
         if (column + columns < job->hidden) {
-            look_ahead(engine, &cell, weight_block(job, &cell, column + columns, columns), &product);
+            look_ahead(engine, &cell, weight_block(job, &cell, column + columns, columns),
+                       &product);
         } else if (task + 1 < step->tiles * step->spans) {
             const sg_cell next = cell_of_task(step, task + 1);
             look_ahead(engine, &next, weight_block(job, &next, 0, columns), &product);
@@ -104,7 +105,8 @@ static void start_strip(cell_work *work, int offset, float *values) {
     const sg_token *tokens = work->step->engine->tokens + cell->first_token + offset;
     work->strip.values = values;
     for (int lane = 0; lane < SG_LANES; lane++) {
-        const int64_t row = offset + lane < cell->tokens ? tokens[lane].label - cell->first_entry : -1;
+        const int64_t row =
+            offset + lane < cell->tokens ? tokens[lane].label - cell->first_entry : -1;
         work->strip.target[lane] = row >= 0 && row < cell->entries ? (int)row : -1;
     }
 }
@@ -122,7 +124,8 @@ static void emit_strip(const cell_work *work, int offset, sg_strip_sums *sums) {
     const sg_matmul *matmul = engine->gradient_matmul;
     sg_strip_operands to = sg_cell_operands(work->step, &work->cell);
     to.by_token += (ptrdiff_t)offset * SG_WORD;
-    to.by_entry = sg_wants_head(engine->job) ? to.by_entry + sg_words(matmul, offset) * SG_WORD : NULL;
+    to.by_entry =
+        sg_wants_head(engine->job) ? to.by_entry + sg_words(matmul, offset) * SG_WORD : NULL;
     matmul->emit(work->strip.values, work->strip.rows, &to, sums->rounded);
 }
 
@@ -185,8 +188,8 @@ static void merge_task(const void *data, int64_t strip, int thread) {
     for (int64_t tile = 0; tile < step->tiles; tile++) {
         const sg_strip_sums *sums = sg_sums_at(step, tile, first);
         for (int lane = 0; lane < lanes; lane++) {
-            const double factor = sg_add_tile(engine->job, &engine->totals[first + lane], sums, lane,
-                                              (step->first_tile + tile) * SG_TILE);
+            const double factor = sg_add_tile(engine->job, &engine->totals[first + lane], sums,
+                                              lane, (step->first_tile + tile) * SG_TILE);
             if (engine->plan.online) {
                 *sg_factors_at(step, tile, first + lane) = (float)factor;
             }

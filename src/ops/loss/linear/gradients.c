@@ -7,19 +7,24 @@ static int64_t column_blocks(const sg_job *job) {
     return sg_ceil_div(job->hidden, SG_WIDTH);
 }
 
-static int block_columns(const sg_job *job, int64_t column) {
-    return (int)sg_min(SG_WIDTH, job->hidden - column);
-}
-
 static sg_region contiguous(const char *data, int64_t bytes) {
     return (sg_region){data, 0, bytes, 1};
 }
 
-/* ---- The input's gradient: one part of the slab's tiles, one span, SG_WIDTH columns ---------- */
+/* ---- The input's gradient: one part of the slab's tiles, one span, a block of columns ----------
+ */
+
+/* Narrower blocks give many threads enough tasks, and change no sum. */
+static int input_width(const sg_step *step) {
+    const sg_job *job = step->engine->job;
+    const int64_t tasks = step->engine->parts * step->spans * column_blocks(job);
+    return tasks < (int64_t)3 * job->call->threads ? SG_PANEL_MULTIPLE : SG_WIDTH;
+}
 
 static int64_t input_tasks(const sg_step *step) {
     const sg_engine *engine = step->engine;
-    return engine->input_sums != NULL ? engine->parts * step->spans * column_blocks(engine->job) : 0;
+    const int64_t blocks = sg_ceil_div(engine->job->hidden, input_width(step));
+    return engine->input_sums != NULL ? engine->parts * step->spans * blocks : 0;
 }
 
 static void *input_sums_at(const sg_engine *engine, int64_t part, int64_t token, int64_t column) {
@@ -56,14 +61,18 @@ static void input_task(const void *data, int64_t task, int thread) {
     const sg_thread_scratch *scratch = &engine->scratch[thread];
     const sg_job *job = engine->job;
     const sg_matmul *matmul = engine->gradient_matmul;
-    const int64_t column = task % column_blocks(job) * SG_WIDTH;
-    const int64_t span = task / column_blocks(job) % step->spans;
-    const int64_t part = task / column_blocks(job) / step->spans;
+    const int width = input_width(step);
+    const int64_t blocks = sg_ceil_div(job->hidden, width);
+    const int64_t column = task % blocks * width;
+    const int64_t span = task / blocks % step->spans;
+    const int64_t part = task / blocks / step->spans;
     const int64_t first = step->tiles * part / engine->parts;
     const int64_t end = step->tiles * (part + 1) / engine->parts;
     sg_cell cell = sg_cell_at(step, first, span);
-    const sg_block block = {cell.first_token, column, cell.tokens, block_columns(job, column)};
-    const sg_panels packed = {scratch->operand, sg_words(matmul, SG_TILE) * matmul->panel * SG_WORD};
+    const sg_block block = {cell.first_token, column, cell.tokens,
+                            (int)sg_min(width, job->hidden - column)};
+    const sg_panels packed = {scratch->operand,
+                              sg_words(matmul, SG_TILE) * matmul->panel * SG_WORD};
     if (first == end) {
         memset(scratch->block, 0, sizeof(float) * SG_WIDTH * (size_t)block.rows);
     }
@@ -87,8 +96,9 @@ static void input_task(const void *data, int64_t task, int thread) {
             cell = sg_cell_at(step, tile + 1, span);
             product.ahead[0] = sg_weight_region(
                 engine, (sg_block){cell.first_entry, column, cell.entries, block.columns});
-            product.ahead[1] = (sg_region){sg_cell_operands(step, &cell).by_token, operands.token_step,
-                                           (int64_t)block.rows * SG_WORD, product.steps};
+            product.ahead[1] =
+                (sg_region){sg_cell_operands(step, &cell).by_token, operands.token_step,
+                            (int64_t)block.rows * SG_WORD, product.steps};
         } else {
             const int64_t size = engine->plan.wide_input_sums ? 8 : 4;
             product.ahead[0] = (sg_region){input_sums_at(engine, part, block.row, column),
@@ -112,9 +122,11 @@ typedef struct head_block {
     int64_t sums_row; /* where the block starts in them */
 } head_block;
 
+/* For a job that wants one of the two. */
 static int64_t head_tasks_per_tile(const sg_job *job) {
-    return (sg_present(&job->gradients.weight) ? column_blocks(job) : 0) +
-           sg_present(&job->gradients.bias);
+    return sg_present(&job->gradients.weight)
+               ? column_blocks(job) + sg_present(&job->gradients.bias)
+               : 1;
 }
 
 /* The bias counts as a weight of one column, whose hidden state is always 1. */
@@ -124,7 +136,7 @@ static head_block find_head_block(const sg_step *step, const sg_cell *cell, int6
     head_block head = {.bias = !sg_present(&job->gradients.weight) || index == column_blocks(job)};
     const int64_t column = head.bias ? 0 : index * SG_WIDTH;
     head.block = (sg_block){cell->first_entry, column, cell->entries,
-                            head.bias ? 1 : block_columns(job, column)};
+                            head.bias ? 1 : (int)sg_min(SG_WIDTH, job->hidden - column)};
     const sg_tensor *gradient = head.bias ? &job->gradients.bias : &job->gradients.weight;
     head.gradient = sg_rows_of(engine->kernels, gradient, SG_NONE);
     head.gradient.row_stride = gradient->strides[0];
@@ -141,8 +153,8 @@ static head_block find_head_block(const sg_step *step, const sg_cell *cell, int6
     return head;
 }
 
-/* Adds the terms of the tokens whose label is in the tile. An entry's tokens are chained, and summed
- * in float64, because a frequent label can have thousands. */
+/* Adds the terms of the tokens whose label is in the tile. An entry's tokens are chained, and
+ * summed in float64, because a frequent label can have thousands. */
 static void add_targets(const sg_step *step, const head_block *head,
                         const sg_thread_scratch *scratch) {
     static const float ONE = 1.0F;
@@ -191,8 +203,8 @@ static void fold_head_block(const sg_step *step, const head_block *head, float *
     for (int row = 0; row < block.rows; row++, sums += SG_WIDTH) {
         if (!is_first_block(step)) {
             float buffer[SG_WIDTH];
-            const float *earlier =
-                sg_read_piece(&head->sums, head->sums_row + row, block.column, block.columns, buffer);
+            const float *earlier = sg_read_piece(&head->sums, head->sums_row + row, block.column,
+                                                 block.columns, buffer);
             step->engine->kernels->fold(sums, earlier, 1.0F, block.columns);
         }
         if (is_last_block(step)) {
@@ -264,6 +276,8 @@ static void head_task(const void *data, int64_t task, int thread) {
 
 sg_status sg_multiply_gradients(const sg_step *step) {
     const sg_job *job = step->engine->job;
-    SG_TRY(sg_parallel_for(job->call, step->tiles * head_tasks_per_tile(job), head_task, step));
+    if (sg_wants_head(job)) {
+        SG_TRY(sg_parallel_for(job->call, step->tiles * head_tasks_per_tile(job), head_task, step));
+    }
     return sg_parallel_for(job->call, input_tasks(step), input_task, step);
 }

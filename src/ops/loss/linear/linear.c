@@ -59,8 +59,8 @@ static void lay_out_slab(sg_engine *engine, sg_workspace *workspace) {
     }
 }
 
-/* Threads get what the rest of the call leaves of the memory bound. Some of the bound stays with the
- * caller: 6 of its 16 MiB, and room for a float32 copy of a 16-bit input gradient. */
+/* Threads get what the rest of the call leaves of the memory bound. Some of the bound stays with
+ * the caller: 6 of its 16 MiB, and room for a float32 copy of a 16-bit input gradient. */
 static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thread_bytes) {
     const sg_job *job = engine->job;
     const int64_t elements = sg_mul(job->tokens, job->hidden);
@@ -71,7 +71,7 @@ static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thr
     const int64_t token_bytes = sg_mul(elements, engine->plan.wide_input_sums ? 16 : 12);
     const int64_t bound = sg_add(sg_add(budget, token_bytes), 10 * SG_MIB);
     const int64_t spare = bound - sg_add(used, engine->plan.kept_bytes);
-    return (int)sg_clamp(spare / thread_bytes, 1, job->call->threads);
+    return (int)sg_clamp(sg_fitting(spare, thread_bytes), 1, job->call->threads);
 }
 
 static void lay_out(sg_engine *engine, sg_workspace *workspace) {
@@ -81,8 +81,10 @@ static void lay_out(sg_engine *engine, sg_workspace *workspace) {
     lay_out_slab(engine, workspace);
 
     const int64_t block_bytes = (int64_t)SG_TILE * sg_max(plan->span, SG_WIDTH) * SG_WORD;
-    const int64_t operand_bytes = (int64_t)SG_TILE * sg_max(plan->matmul->depth, SG_WIDTH) * SG_WORD;
-    call->threads = affordable_threads(engine, workspace->used, block_bytes + operand_bytes + plan->block * 4);
+    const int64_t operand_bytes =
+        (int64_t)SG_TILE * sg_max(plan->matmul->depth, SG_WIDTH) * SG_WORD;
+    call->threads =
+        affordable_threads(engine, workspace->used, block_bytes + operand_bytes + plan->block * 4);
     engine->scratch = sg_workspace_take(workspace, call->threads, sizeof(sg_thread_scratch));
     for (int thread = 0; thread < call->threads; thread++) {
         sg_thread_scratch scratch;
@@ -109,12 +111,13 @@ static void place_kept_logits(sg_engine *engine, int64_t chunk) {
     sg_saved *saved = job->saved;
     const int64_t tokens = saved != NULL ? job->live : sg_min(chunk, job->live);
     engine->kept_strips = sg_ceil_div(tokens, SG_LANES);
-    engine->kept_exponentials = job->forward
+    engine->kept_exponentials = saved == NULL || job->forward
                                     ? sg_can_keep_exponentials(job, engine->gradient_matmul)
                                     : saved->kept_exponentials != 0;
     const int64_t tile_bytes =
         sg_mul(engine->kept_strips, sg_kept_strip_bytes(job, engine->kept_exponentials));
-    engine->kept_tiles = sg_min(engine->plan.tiles, engine->plan.kept_bytes / tile_bytes);
+    engine->kept_tiles =
+        sg_min(engine->plan.tiles, sg_fitting(engine->plan.kept_bytes, tile_bytes));
     if (saved == NULL) {
         return;
     }
@@ -125,7 +128,7 @@ static void place_kept_logits(sg_engine *engine, int64_t chunk) {
     } else if (engine->kept_exponentials && engine->kernels->differentiate_kept == NULL) {
         engine->kept_tiles = 0; /* forward ran on another kernel set */
     } else {
-        const int64_t held = (job->saved_size - SG_SAVED_LEAST(job->tokens)) / tile_bytes;
+        const int64_t held = sg_fitting(job->saved_size - SG_SAVED_LEAST(job->tokens), tile_bytes);
         engine->kept_tiles = sg_min(saved->kept_tiles, held);
     }
 }

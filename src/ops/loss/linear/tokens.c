@@ -34,8 +34,8 @@ static void pack_task(const void *data, int64_t group, int thread) {
     for (int64_t column = 0; engine->by_column.data != NULL && column < hidden;
          column += SG_PIECE) {
         sg_panels to = engine->by_column;
-        to.data += column / panel * to.stride +
-                   sg_words(engine->gradient_matmul, first) * panel * SG_WORD;
+        to.data +=
+            column / panel * to.stride + sg_words(engine->gradient_matmul, first) * panel * SG_WORD;
         const sg_block block = {first, column, count, (int)sg_min(SG_PIECE, hidden - column)};
         sg_pack_right(engine->gradient_matmul, &engine->input, block, to);
     }
@@ -58,7 +58,8 @@ sg_status sg_start_chunk(sg_engine *engine, int64_t count) {
             engine->states[index] = (sg_token_state){.keep = 1.0F};
         }
     }
-    const int64_t tasks = sg_ceil_div(count, engine->plan.span) * sg_ceil_div(job->hidden, SG_WIDTH);
+    const int64_t tasks =
+        sg_ceil_div(count, engine->plan.span) * sg_ceil_div(job->hidden, SG_WIDTH);
     engine->parts = sg_min(sg_min(sg_ceil_div(BEST_INPUT_TASKS, tasks), engine->plan.slab_tiles),
                            engine->plan.input_sum_rows / count);
     return for_each_group(engine, pack_task);
@@ -75,9 +76,9 @@ static double target_product(const sg_engine *engine, int64_t token) {
         float input[SG_PIECE];
         float weight[SG_PIECE];
         const int count = (int)sg_min(SG_PIECE, hidden - column);
-        product +=
-            engine->kernels->dot(sg_read_piece(&engine->input, token, column, count, input),
-                                 sg_read_piece(&engine->weight, label, column, count, weight), count);
+        product += engine->kernels->dot(
+            sg_read_piece(&engine->input, token, column, count, input),
+            sg_read_piece(&engine->weight, label, column, count, weight), count);
     }
     if (sg_present(&problem->bias)) {
         product += sg_round_to(problem->round_to,
@@ -126,7 +127,8 @@ void sg_find_token_gradients(const sg_engine *engine) {
 }
 
 /* The target's coefficient takes up the rounding of all the others. What the weight's rows have in
- * common, such as a large offset of every logit, then cancels in the input's gradient as it should. */
+ * common, such as a large offset of every logit, then cancels in the input's gradient as it should.
+ */
 static double balanced_target(const sg_job *job, const sg_token_state *state) {
     if (job->problem.softcap != 0) {
         return state->target + state->factor * (state->exact - state->rounded);
@@ -136,7 +138,8 @@ static double balanced_target(const sg_job *job, const sg_token_state *state) {
 
 static void add_input_sums(const sg_engine *engine, sg_block piece, double factor, double *total) {
     for (int64_t part = 0; part < engine->parts; part++) {
-        const int64_t start = (part * engine->count + piece.row) * engine->job->hidden + piece.column;
+        const int64_t start =
+            (part * engine->count + piece.row) * engine->job->hidden + piece.column;
         if (!engine->plan.wide_input_sums) {
             engine->kernels->add_scaled(total, (const float *)engine->input_sums + start, factor,
                                         piece.columns);

@@ -1,0 +1,71 @@
+# Every target installs what it needs, without root, into .venv or the environment that VENV names.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+# One stamp for each checkout, because several may share an environment.
+STAMP := $(VENV)/.suregrad-$(firstword $(shell echo '$(CURDIR)' | cksum))
+LIBRARY_SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f)
+C_FILES := $(shell find include src tests examples -name '*.[ch]')
+
+.PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
+	test-oldest lint format clean
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo      fine-tune a language model; ARGS="--model NAME --data FILE"'
+	@echo 'make bench     time the loss beside PyTorch; ARGS="--help"'
+	@echo 'make test      the C and Python tests'
+	@echo 'make test-all  also other CPUs and systems, emulated, and the oldest supported torch'
+	@echo 'make lint      clang-format, clang-tidy, ruff, mypy and actionlint'
+	@echo 'make format    rewrite the code as the formatters want it'
+
+$(STAMP)-demo $(STAMP)-test $(STAMP)-lint: $(STAMP)-%: $(LIBRARY_SOURCES)
+	@$(PYTHON) scripts/install.py '$(VENV)' $*
+	@touch $@
+
+demo: $(STAMP)-demo
+	PYTHONPATH=examples '$(BIN)/python' -m finetune $(ARGS)
+
+bench: $(STAMP)-demo
+	'$(BIN)/suregrad' bench $(ARGS)
+
+test: test-c test-sanitized test-python
+
+test-c: $(STAMP)-test
+	scripts/test-c.sh native $(JOBS)
+
+test-sanitized: $(STAMP)-test
+	scripts/test-c.sh sanitized $(JOBS)
+
+test-python: $(STAMP)-test
+	'$(BIN)/python' -m pytest -q $(ARGS)
+
+test-all: test test-platforms test-oldest
+
+test-platforms: $(STAMP)-test
+	for platform in no-openmp clang no-avx aarch64 windows; do \
+		scripts/test-c.sh $$platform $(JOBS) || exit; \
+	done
+
+test-oldest:
+	$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt
+	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(ARGS)
+
+lint: $(STAMP)-lint
+	@clang-format --dry-run --Werror $(C_FILES)
+	scripts/tidy.sh $(JOBS)
+	ruff format --check
+	ruff check
+	mypy
+	scripts/lint-workflows.sh
+
+format: $(STAMP)-lint
+	@clang-format -i $(C_FILES)
+	ruff check --fix-only --quiet
+	ruff format
+
+clean:
+	rm -rf build dist

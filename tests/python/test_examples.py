@@ -1,0 +1,136 @@
+"""The examples, and the demo's data file as people save it."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+
+import dpo
+from finetune import __main__ as demo
+from finetune import compare, models
+from finetune.batches import collate, tokenize
+from finetune.losses import FusedLoss
+from finetune.records import DataError, Record, read_records
+
+LINES = [
+    json.dumps({"input_text": "café\u2028[bold]", "output_json": {"a": "é"}}, ensure_ascii=False),
+    json.dumps({"input_text": "two", "output_json": '{"b": 2}', "other": 1}),
+]
+RECORDS = [Record("café\u2028[bold]", '{"a": "é"}'), Record("two", '{"b": 2}')]
+BYTES = models.Tokenizer(lambda text: list(text.encode()), lambda text: list(text.encode()), 256)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param("\n".join(LINES).encode(), id="no final newline"),
+        pytest.param("\r\n".join([*LINES, ""]).encode("utf-8-sig"), id="BOM and CRLF"),
+        pytest.param("\r".join(LINES).encode(), id="CR"),
+        pytest.param("\n \n\n".join(["", *LINES, ""]).encode(), id="blank lines"),
+        pytest.param("\r\n".join(LINES).encode("utf-16"), id="UTF-16"),
+        pytest.param(
+            b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES), id="joined files"
+        ),
+    ],
+)
+def test_a_data_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "data.jsonl").write_bytes(data)
+    assert read_records(tmp_path / "data.jsonl") == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"input_text": "a", ', "not valid JSON"),
+        (b"[1]", "not a JSON object"),
+        (b'{"input_text": "a"}', 'no "output_json"'),
+        (b'{"input_text": 3, "output_json": 1}', "not a string"),
+        (b'{"input_text": "a", "output_json": " "}', "is empty"),
+        (b'{"input_text": "a", "input_text": "b", "output_json": 1}', "stands twice"),
+        (b'{"input_text": "\\ud83d", "output_json": 1}', "surrogate"),
+        (b'{"input_text": "caf\xe9", "output_json": 1}', "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named_by_number(tmp_path, line, words):
+    (tmp_path / "data.jsonl").write_bytes(LINES[0].encode() + b"\r\n\r\n" + line)
+    with pytest.raises(DataError, match=f"line 3: .*{words}"):
+        read_records(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("empty", "has no records"), ("absent", "cannot be read")]
+)
+def test_a_file_without_data_is_status_2(tmp_path, capsys, name, words):
+    (tmp_path / "empty").write_text("\n")
+    assert demo.main(["--data", str(tmp_path / name)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_only_answers_count_and_their_first_tokens_weigh_more():
+    batch = collate(
+        [tokenize(Record("ab", "wxyz"), BYTES, 99), tokenize(Record("long one", "z"), BYTES, 5)]
+    )
+    assert batch.labels.tolist() == [
+        [-100] * 3 + [*b"wxyz", 256],
+        [-100] * 3 + [*b"z", 256] + [-100] * 3,
+    ]
+    assert batch.weights[0, 3:].tolist() == [15, 5, 5, 1, 1]
+    assert batch.input_ids[1, :3].tolist() == [*b"ne\n"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("gemma2", {"final_logit_softcapping": 0.5}),
+        ("granite", {"logits_scaling": 4.0}),
+    ],
+)
+def test_the_demos_loss_follows_the_models_own_logits(kind, options):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+    sizes.update(vocab_size=300, num_attention_heads=4, num_key_value_heads=4)
+    config = transformers.AutoConfig.for_model(kind, **sizes, **options)
+    model = models._with_lora(transformers.AutoModelForCausalLM.from_config(config)).eval()
+    batch = collate([tokenize(record, BYTES, 99) for record in RECORDS])
+    found = compare.agreement(FusedLoss(model, batch), batch)
+    assert found.loss == pytest.approx(found.manual_loss, rel=1e-5)
+    assert found.gradient_error < 1e-4
+    assert found.gradient_norm > 0
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise ConnectionError
+
+    monkeypatch.setattr(models.huggingface_hub, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(models, "DEFAULT_MODELS", ("nobody/not-in-the-cache",))
+
+
+def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network, capsys):
+    assert demo.main(["--steps", "6", "--batch-size", "2", "--max-length", "48"]) == 0
+    printed = capsys.readouterr().out
+    for words in (
+        "no network",
+        "randomly initialised",
+        "log_softmax + gather",
+        "loss alone",
+        "whole step",
+    ):
+        assert words in printed
+    first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()
+    assert float(last) < 0.9 * float(first)
+
+
+def test_a_named_model_is_never_replaced(no_network, capsys):
+    assert demo.main(["--model", "nobody/my-model"]) == 2
+    assert "nobody/my-model cannot be loaded: there is no network" in capsys.readouterr().err
+
+
+def test_dpo_learns_the_preferences():
+    losses = dpo.main(steps=8)
+    assert losses[0] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-4)
+    assert losses[-1] < 0.5 * losses[0]
