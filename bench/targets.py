@@ -103,6 +103,12 @@ def shapes() -> None:
             show(f"{workload.name}, {dtype}: speed over the best peer", ratio, ">= 1")
 
 
+def recomputed() -> None:
+    """The worst case: a 16-bit head too large for float32 sums, and logits far over the budget."""
+    ratio = against_peers(Workload("recomputed", 4096, 1024, 128_256, "bfloat16"), ("compile",), 1)
+    show("4096 x 1024 x 128,256, bfloat16: speed over torch.compile", ratio, ">= 1")
+
+
 def portable() -> None:
     for original in WORKLOADS.values():
         workload = dataclasses.replace(original, dtype="float32")
@@ -176,7 +182,7 @@ def first_use() -> None:
         show(f"first call in a fresh process, {backend}, ms", milliseconds, "< 50")
 
 
-CHECKS = (avx2, threads, budget, tokens, shapes, portable, cross_entropy, token_stats, first_use)
+CHECKS = (avx2, threads, budget, tokens, shapes, recomputed, portable, cross_entropy, token_stats, first_use)
 
 if __name__ == "__main__":
     by_name = {check.__name__: check for check in CHECKS}

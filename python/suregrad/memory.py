@@ -1,8 +1,9 @@
-"""Large scratch buffers on the CPU, and failures to allocate.
+"""Large buffers on the CPU, and failures to allocate.
 
 Fresh pages are dear: on a virtual machine, faulting in 200 MiB can take a fifth of a whole loss.
-So the last large buffer is held for the next call. It is marked as free meanwhile, and the
-operating system takes it back whenever it needs the memory.
+So when a large scratch buffer or a large gradient is dropped, its pages are held for the next
+call, one buffer of each kind. They are marked as free meanwhile, and the operating system takes
+them back whenever it needs the memory.
 """
 
 import collections
@@ -20,51 +21,74 @@ from torch import Tensor
 LARGE_BYTES = 32 << 20
 
 _MARK_FREE = getattr(mmap, "MADV_FREE", None)
-_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
-
-
-def release_spare() -> None:
-    _spare.clear()
-
-
-def _hold(pages: mmap.mmap) -> None:
-    if _MARK_FREE is not None and all(len(other) <= len(pages) for other in tuple(_spare)):
-        with contextlib.suppress(OSError):
-            pages.madvise(_MARK_FREE)
-            _spare.append(pages)
 
 
 def _map(size: int) -> mmap.mmap:
-    with contextlib.suppress(IndexError):
-        spare = _spare.pop()
-        if len(spare) >= size:
-            return spare
-        del spare
     try:
         if sys.platform == "win32":
             pages = mmap.mmap(-1, size)
         else:
             pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"Could not allocate {size} bytes. Lower memory_budget.") from error
+        raise MemoryError(f"Could not allocate {size} bytes.") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
 
 
+class _Pool:
+    """It needs no lock, which a finalizer could not safely take: a deque's methods are atomic."""
+
+    def __init__(self) -> None:
+        self.spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
+
+    def take(self, length: int, dtype: torch.dtype) -> Tensor:
+        size = length * dtype.itemsize
+        pages = self._reuse(size) or _map(size)
+        owner = np.frombuffer(pages, dtype=np.uint8, count=size)
+        weakref.finalize(owner, self._hold, pages).atexit = False
+        return torch.frombuffer(owner, dtype=dtype)
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        try:
+            pages = self.spare.pop()
+        except IndexError:
+            return None
+        return pages if len(pages) >= size else None
+
+    def _hold(self, pages: mmap.mmap) -> None:
+        if _MARK_FREE is not None and all(len(other) <= len(pages) for other in tuple(self.spare)):
+            with contextlib.suppress(OSError):
+                pages.madvise(_MARK_FREE)
+                self.spare.append(pages)
+
+
+_scratch, _gradients = _Pool(), _Pool()
+
+
+def release_spares() -> None:
+    _scratch.spare.clear()
+    _gradients.spare.clear()
+
+
 def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A flat buffer. A large one on the CPU takes memory only where it has been written."""
-    size = length * dtype.itemsize
-    if size < LARGE_BYTES:
+    if length * dtype.itemsize < LARGE_BYTES:
         # Zeros make an operator's outputs repeatable in full, which torch.library.opcheck checks.
         return torch.zeros(length, dtype=dtype, device=device)
     if device.type != "cpu":
         return torch.empty(length, dtype=dtype, device=device)
-    pages = _map(size)
-    owner = np.frombuffer(pages, dtype=np.uint8, count=size)
-    weakref.finalize(owner, _hold, pages).atexit = False
-    return torch.frombuffer(owner, dtype=dtype)
+    return _scratch.take(length, dtype)
+
+
+def gradient_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`torch.empty_like`, from the pool if it is large."""
+    if not tensor.is_cpu or _MARK_FREE is None or tensor.numel() * dtype.itemsize < LARGE_BYTES:
+        return torch.empty_like(tensor, dtype=dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    pages = _gradients.take(tensor.numel(), dtype).untyped_storage()
+    return tensor.new_empty(0, dtype=dtype).set_(pages, 0, tensor.shape, strides)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,11 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is the compiler's stand-in, with a shape but no data."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def autocast_off() -> AbstractContextManager[Any]:
     """Turns autocast off on every device, even one that `torch.autocast` does not know."""
     guard: AbstractContextManager[Any] = torch._C._DisableAutocast()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import suregrad
-from support import check_loss, random_problem, run_python
+from support import Runner, check_loss, random_problem, run_python
 from suregrad import memory
 from suregrad.bench import contenders, measure
 from suregrad.bench.workloads import Workload, make_batch
@@ -81,6 +82,19 @@ def test_a_large_buffer_is_reused_only_once_it_is_free():
     assert second.data_ptr() != address
     del second, view
     assert (new().data_ptr() == address) or sys.platform == "win32"
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_gradient_outlives_later_calls(transposed):
+    input, weight, target = random_problem(8, 128, memory.LARGE_BYTES // (4 * 128))
+    weight = (weight.detach().t().contiguous().t() if transposed else weight).requires_grad_()
+    gradient = check_loss(Runner("native"), input, weight, target)[1]["linear_weight"]
+    assert gradient.stride() == weight.stride()
+    copy = gradient.clone()
+    for _ in range(2):
+        check_loss(Runner("native"), input, weight, target.flip(0))
+    assert torch.equal(gradient, copy)
+    assert torch.equal(pickle.loads(pickle.dumps(gradient.share_memory_())), copy)
 
 
 def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):

@@ -43,7 +43,7 @@ def peak_bytes(function: Callable[[], Result], device: torch.device) -> tuple[Re
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return function(), torch.cuda.max_memory_allocated(device) - before
-    memory.release_spare()
+    memory.release_spares()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:

@@ -1,5 +1,6 @@
 """Measures one workload: each contender once for memory and error, then all in turn for time."""
 
+import dataclasses
 import math
 import statistics
 import time
@@ -18,8 +19,9 @@ from suregrad.bench.workloads import DTYPES, Workload, make_batch
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = {"float32": 2e-5, "bfloat16": 0.004, "float16": 0.0006}
 _PEAK_SECONDS = 0.1
-# Some peers take minutes in bfloat16 on a CPU. One that is this slow is run only once.
-_SLOW_SECONDS = 8.0
+# Some peers take minutes in bfloat16 on a CPU. A slow one is run only once, and a hopeless one,
+# judged by a small share of the vocabulary, not at all.
+_SLOW_SECONDS, _HOPELESS_SECONDS, _PROBE_SHARE = 8.0, 40.0, 64
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,16 @@ def _examine(contender: Contender, exact: Outcome, device: torch.device) -> Row:
     )
 
 
+def _refuse_if_hopeless(name: str, workload: Workload, device: torch.device) -> None:
+    if name == "compile" or workload.vocab < 256 * _PROBE_SHARE:
+        return
+    small = dataclasses.replace(workload, vocab=workload.vocab // _PROBE_SHARE)
+    probe = contenders.peer(name, small, make_batch(small, device))
+    estimate = _PROBE_SHARE * min(measure.seconds(probe, device) for _ in range(2))
+    if estimate > _HOPELESS_SECONDS:
+        raise TimeoutError(f"one pass would take about {estimate:.0f} s")
+
+
 def _is_accurate(row: Row, workload: Workload) -> bool:
     assert row.loss_error is not None
     assert row.gradient_error is not None
@@ -108,6 +120,7 @@ def run(workload: Workload, settings: Settings, report: Callable[[str], None]) -
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                _refuse_if_hopeless(name, workload, device)
                 peer = contenders.peer(name, workload, batch)
                 rows[name] = _examine(peer, exact, device)
             running += [] if rows[name].runs else [peer]

@@ -84,7 +84,10 @@ class Head(NamedTuple):
 
         def new(operand: Tensor) -> Tensor:
             widen = at_least_float32 and operand.element_size() < 4
-            return torch.empty_like(operand, dtype=torch.float32 if widen else operand.dtype)
+            dtype = torch.float32 if widen else operand.dtype
+            if torch_private.is_fake(operand):
+                return torch.empty_like(operand, dtype=dtype)
+            return memory.gradient_like(operand, dtype)
 
         pairs = zip(self.operands, needs, strict=True)
         return Gradients(*(new(x) if needed and x is not None else None for x, needed in pairs))
