@@ -21,7 +21,7 @@ GRADIENT_TOLERANCE = {"float32": 2e-5, "bfloat16": 0.004, "float16": 0.0006}
 _PEAK_SECONDS = 0.1
 # Some peers take minutes in bfloat16 on a CPU. A slow one is run only once, and a hopeless one,
 # judged by a small share of the vocabulary, not at all.
-_SLOW_SECONDS, _HOPELESS_SECONDS, _PROBE_SHARE = 8.0, 40.0, 64
+_SLOW_SECONDS, _HOPELESS_SECONDS, _PROBE_SHARE = 8.0, 20.0, 64
 
 
 @dataclass(frozen=True)

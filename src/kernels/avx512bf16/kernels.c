@@ -102,7 +102,7 @@ static const sg_matmul matmul_bfloat16 = {
     .rows = TILE_ROWS,
     .panel = PANEL,
     .depth = 160,
-    .span = 384,
+    .span = 256,
 };
 
 const sg_kernels sg_kernels_avx512bf16 = {
