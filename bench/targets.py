@@ -182,7 +182,18 @@ def first_use() -> None:
         show(f"first call in a fresh process, {backend}, ms", milliseconds, "< 50")
 
 
-CHECKS = (avx2, threads, budget, tokens, shapes, recomputed, portable, cross_entropy, token_stats, first_use)
+CHECKS = (
+    avx2,
+    threads,
+    budget,
+    tokens,
+    shapes,
+    recomputed,
+    portable,
+    cross_entropy,
+    token_stats,
+    first_use,
+)
 
 if __name__ == "__main__":
     by_name = {check.__name__: check for check in CHECKS}

@@ -43,7 +43,9 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
             f'backend="{name}" runs on the CPU, but input is on {device}. Use backend="auto".'
         )
     if name == "native" and dtype == torch.float64:
-        raise TypeError('input is float64, which backend="native" would round. Use backend="auto".')
+        raise TypeError(
+            'input is float64, which backend="native" would round. Use backend="reference".'
+        )
     return name
 
 

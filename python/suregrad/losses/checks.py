@@ -18,7 +18,8 @@ _INT64_MAX = 2**63 - 1
 def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}.")
-    if hasattr(tensor, "placements"):
+    # Old compilers cannot trace hasattr. Compiled, a DTensor is refused by torch itself.
+    if not torch.compiler.is_compiling() and hasattr(tensor, "placements"):
         raise TypeError(
             f"{name} is a DTensor, and this rank may hold only a part of it. Compute the loss "
             "inside the forward of the FSDP unit that owns it, where it is a plain tensor."
@@ -81,13 +82,17 @@ def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None)
         check_per_entry("linear_bias", linear_bias, linear_weight.shape[0], input.device)
 
 
+def _active_autocast(kind: str) -> torch.dtype | None:
+    # Old compilers cannot trace is_autocast_available, so the usual devices do without it.
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
+
+
 def autocast_dtype(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
 ) -> torch.dtype | None:
     """What autocast rounds the operands to. Raises unless they then have one dtype."""
-    kind = input.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    round_to = torch.get_autocast_dtype(kind) if autocast else None
+    round_to = _active_autocast(input.device.type)
     if input.dtype == torch.float64 or round_to not in (torch.bfloat16, torch.float16):
         round_to = None
     for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):

@@ -42,7 +42,8 @@ def _head(
         backends.resolve(backend, input.device, input.dtype),
     )
     if weight is not None:
-        checks.check_per_entry("weight", weight, head.vocab, input.device)
+        vocab = input.shape[-1] if linear_weight is None else linear_weight.shape[0]
+        checks.check_per_entry("weight", weight, vocab, input.device)
         checks.check_constant("weight", weight)
     return head
 

@@ -18,7 +18,10 @@ _LIBRARY = torch.library.Library("suregrad", "DEF")
 
 
 class Head(NamedTuple):
-    """The arguments that every operator starts with."""
+    """The arguments that every operator starts with.
+
+    Code that torch.compile traces uses only the fields: torch 2.4 cannot follow the rest.
+    """
 
     input: Tensor
     linear_weight: Tensor | None  # None: input holds the logits

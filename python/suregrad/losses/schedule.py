@@ -28,7 +28,8 @@ _LEAST_CHUNK = 256
 def needs_of(head: "Head") -> list[bool]:
     """Which operands want a gradient."""
     enabled = torch.is_grad_enabled()
-    return [enabled and x is not None and x.requires_grad for x in head.operands]
+    operands = head.input, head.linear_weight, head.linear_bias
+    return [enabled and x is not None and x.requires_grad for x in operands]
 
 
 def early_sum_bytes(head: "Head", needs: list[bool]) -> int:
@@ -48,7 +49,8 @@ def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -
     if not needs[1] and not needs[2]:
         return EARLY
     precision = head.round_to or head.input.dtype
-    token_bytes = head.vocab * backends.kept_logit_bytes(head.backend, precision, head.softcap)
+    logit_bytes = backends.kept_logit_bytes(head.backend, precision, head.softcap)
+    token_bytes = head.linear_weight.shape[0] * logit_bytes
     if not scalar_loss or tokens * token_bytes <= backends.kept_bytes(
         head.backend, head.memory_budget
     ):
