@@ -141,7 +141,7 @@ typedef struct sg_problem {
      * positions count as ignored. */
     int64_t shift;
     double logit_scale;
-    double softcap; /* 0: none */
+    double softcap; /* 1e-20 to 1e20, or 0 for none */
     /* SG_BFLOAT16 or SG_FLOAT16 rounds input, weight and bias as they are read, as autocast does.
      */
     int64_t round_to;

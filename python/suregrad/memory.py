@@ -9,6 +9,7 @@ them back whenever it needs the memory.
 import collections
 import contextlib
 import mmap
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ from torch import Tensor
 # Below this, the C allocator reuses its own heap.
 LARGE_BYTES = 32 << 20
 
-_MARK_FREE = getattr(mmap, "MADV_FREE", None)
+_MARK_FREE = (
+    None if os.environ.get("SUREGRAD_HOLD_MEMORY") == "0" else getattr(mmap, "MADV_FREE", None)
+)
 
 
 def _map(size: int) -> mmap.mmap:

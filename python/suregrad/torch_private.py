@@ -15,11 +15,14 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether operations on this tensor are being recorded, or belong to a subclass."""
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is neither a subclass, nor batched by vmap, nor being traced."""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor:
-        return True
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        return False
+    functorch = torch._C._functorch
+    if functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is None
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

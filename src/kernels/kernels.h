@@ -97,8 +97,9 @@ typedef struct sg_strip_sums {
     float max[SG_LANES];     /* of the others; -FLT_MAX at least */
     float mass[SG_LANES];    /* sum of e over the others */
     float moment[SG_LANES];  /* sum of e * (z - max) over the others; with SG_WANT_ENTROPY */
-    float smooth[SG_LANES];  /* sum of class_weight * z over all; with class_weight */
-    float top[SG_LANES];     /* the largest of all; with SG_WANT_ARGMAX */
+    float smooth[SG_LANES];  /* sum of class_weight * (z - top) over all; with class_weight */
+    float weight[SG_LANES];  /* sum of class_weight; with class_weight */
+    float top[SG_LANES];     /* the largest of all, -FLT_MAX at least; for `smooth` or the argmax */
     float top_row[SG_LANES]; /* the first row that holds it */
     float exact[SG_LANES];   /* sum of the values left in the strip; with a softcap */
     float rounded[SG_LANES]; /* for sg_matmul.emit to fill */

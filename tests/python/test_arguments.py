@@ -67,6 +67,8 @@ BAD_ARGUMENTS = [
     ({"logit_scale": math.inf}, ValueError, "logit_scale is inf"),
     ({"logit_scale": grad(torch.tensor(2.0))}, ValueError, "logit_scale is tensor"),
     ({"softcap": -30}, ValueError, "softcap is -30"),
+    ({"softcap": 1e38}, ValueError, "softcap is 1e.38"),
+    ({"token_weight": torch.full((6,), 1e308, dtype=torch.float64)}, ValueError, "sum to infinity"),
     ({"z_loss": -1}, ValueError, "z_loss is -1"),
     ({"memory_budget": "1G"}, ValueError, "memory_budget is '1G'"),
     ({"memory_budget": -5}, ValueError, "least that would do"),

@@ -126,6 +126,33 @@ def test_changing_grad_between_two_backward_passes_does_not_reach_the_second(
     assert_close(input.grad, first, 1e-6)
 
 
+@pytest.mark.parametrize(("trained", "budget"), SCHEDULES)
+def test_a_sum_over_nothing_divided_by_its_count_gives_zeros(runner, trained, budget):
+    input, weight, _ = random_problem(300, 8, 400)
+    target, upstream = torch.full((300,), -100), torch.tensor(math.inf)
+    weight.requires_grad_(trained)
+    _, gradients = check_loss(
+        runner, input, weight, target, upstream=upstream, reduction="sum", memory_budget=budget
+    )
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+def test_a_vectorised_jacobian_through_a_frozen_head():
+    input, weight, target = (x.detach() for x in random_problem(5, 4, 9))
+    found, expected = (
+        torch.autograd.functional.jacobian(
+            lambda x, loss=loss: loss(x, weight.to(x.dtype), target, reduction="none"),
+            given,
+            vectorize=True,
+        )
+        for loss, given in (
+            (suregrad.linear_cross_entropy, input),
+            (oracle.linear_cross_entropy, input.double()),
+        )
+    )
+    assert_close(found, expected, 2e-5)
+
+
 def test_a_tied_weight_gets_both_of_its_gradients(runner):
     _, weight, target = random_problem(50, 8, 30)
     exact = in_float64(weight)
@@ -189,6 +216,9 @@ def test_forward_mode_is_refused():
     input, weight, target = (x.detach() for x in random_problem(20, 8, 30))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         suregrad.linear_cross_entropy(forward_ad.make_dual(input, input), weight, target)
+    loss = suregrad.linear_cross_entropy(input.clone().requires_grad_(), weight, target)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="upstream gradient"):
+        loss.backward(forward_ad.make_dual(torch.ones(()), torch.ones(())))
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(
             lambda x: suregrad.linear_cross_entropy(x, weight, target), (input,), (input,)

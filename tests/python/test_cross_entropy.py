@@ -73,6 +73,22 @@ def test_hard_logits(runner, dtype, kind):
     check_cross_entropy(runner, logits.to(dtype).requires_grad_(), target, torch.tensor(30_000.0))
 
 
+@pytest.mark.parametrize("offset", [1e6, 1e36])
+@pytest.mark.parametrize("classes", [1, 2049, 9000])
+def test_smoothing_survives_a_large_offset(runner, offset, classes):
+    logits, target = torch.randn(4, classes) + offset, torch.tensor([0, classes - 1] * 2)
+    options = {"label_smoothing": 0.1, "weight": torch.rand(classes)}
+    expected = oracle.linear_cross_entropy(logits.double(), None, target, **options)
+    assert_close(runner.call(suregrad.cross_entropy, logits, target, **options), expected, 2e-5)
+    # The same logits from a head, as the bias.
+    loss = runner.loss(
+        torch.zeros(1, 1), torch.zeros(classes, 1), target[1:2], linear_bias=logits[1], **options
+    )
+    assert_close(
+        loss, oracle.linear_cross_entropy(logits[1:2].double(), None, target[1:2], **options), 2e-5
+    )
+
+
 def test_ignored_rows_are_never_read(runner):
     logits, target = torch.randn(6, 9), torch.tensor([1, -100, 2, -100, 3, 4])
     logits[target < 0] = math.nan

@@ -11,7 +11,7 @@ from suregrad.backends.library import MAX_DIMS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEFAULT_BUDGET = 256 << 20
-_FLOAT32_MIN, _FLOAT32_MAX = 1.1754944e-38, 3.4028234e38
+_FLOAT32_MAX = 3.4028234e38
 _INT64_MAX = 2**63 - 1
 
 
@@ -34,6 +34,10 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
         raise ValueError(
             f"{name} is on {tensor.device}, but input is on {device}. Move them to one device."
         )
+    check_no_tangent(name, tensor)
+
+
+def check_no_tangent(name: str, tensor: Tensor) -> None:
     if torch_private.has_tangent(tensor):
         raise NotImplementedError(
             f"{name} has a forward-mode tangent, which suregrad does not support. Use backward."
@@ -220,9 +224,8 @@ def logit_scale(value: Any) -> float:
 def softcap(value: Any) -> float:
     if value is None or (_is_number(value) and value == 0):
         return 0.0
-    return _number(
-        "softcap", value, _FLOAT32_MIN, _FLOAT32_MAX, "a positive finite number, or None"
-    )
+    # Beyond these, logit / softcap would leave the range of float32.
+    return _number("softcap", value, 1e-20, 1e20, "a number from 1e-20 to 1e20, or None")
 
 
 def ignore_index(value: Any) -> int:

@@ -113,8 +113,10 @@ def select_tokens(
         numbers["zero"] = denominator == 0
         if weighting.divisor is not None:
             numbers["not_finite"] = denominator - denominator != 0
-        elif weighting.token_weight is not None:
-            numbers["negative"] = (factor < 0).sum()
+        else:
+            numbers["overflow"] = denominator.abs() == math.inf
+            if weighting.token_weight is not None:
+                numbers["negative"] = (factor < 0).sum()
     found = _to_host(numbers)
     if not isinstance(denominator, Tensor):
         found.update(zero=denominator == 0, not_finite=not math.isfinite(denominator))
@@ -128,6 +130,10 @@ def select_tokens(
         raise ValueError(
             f"{_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative "
             'weights have no mean: pass a divisor, or use reduction="sum".'
+        )
+    if found.get("overflow"):
+        raise ValueError(
+            f"The tokens' weights sum to infinity in {weighting.dtype}. Scale them down."
         )
     if found.get("not_finite"):
         raise ValueError(f"divisor is {float(denominator)}, but must be finite.")

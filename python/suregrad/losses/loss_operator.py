@@ -110,16 +110,23 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.early_needs = list(options.needs) if options.schedule == schedule.EARLY else None
 
 
+def _per_token(upstream: Tensor, labels: Tensor) -> Tensor:
+    """Whatever comes back for an ignored position, even NaN, is not read."""
+    return upstream.reshape(-1).expand_as(labels).masked_fill(labels < 0, 0)
+
+
 def _finish_early(
-    ctx: Any, head: Head, early: list[Tensor], upstream: Tensor, per_token: Tensor
+    ctx: Any, head: Head, early: list[Tensor], upstream: Tensor, labels: Tensor
 ) -> list[Tensor | None]:
     """Applies the upstream gradient in float32, and only then rounds."""
     needs = ctx.early_needs
-    in_place = not torch_private.is_traced(upstream) and not torch_private.is_traced(early[0])
+    in_place = torch_private.is_plain(upstream) and torch_private.is_plain(early[0])
     if in_place:
         ctx.early_needs = None  # the buffers are given away, so a second backward recomputes
     unit = in_place and upstream.ndim == 0 and head.backend == "native" and upstream.item() == 1
-    scales = (per_token.view(*head.input.shape[:-1], 1), upstream, upstream)
+    # Without a live token the gradients are zeros, even if the caller divided the loss by 0.
+    shared = upstream.masked_fill((labels < 0).all(), 0)
+    scales = (_per_token(upstream, labels).view(*head.input.shape[:-1], 1), shared, shared)
     gradients: list[Tensor | None] = []
     for needed, operand, gradient, scale in zip(needs, head.operands, early, scales, strict=True):
         if not needed or operand is None:
@@ -137,13 +144,12 @@ def _finish_early(
 def _backward(ctx: Any, upstream: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
         return operators.for_every_input(ctx)
-    head, (labels, live, saved, factor, label_factor, *early) = operators.restore(ctx)
+    head, (labels, live, saved, factor, label_factor, *early) = operators.restore(ctx, upstream)
     needs = operators.needs_in_backward(ctx)
-    # Whatever comes back for an ignored position, even NaN, is not read.
-    per_token = upstream.reshape(-1).expand_as(labels).masked_fill(labels < 0, 0)
     # With create_graph, only the operator can refuse a later double backward.
     if ctx.early_needs == needs and not torch.is_grad_enabled():
-        return operators.for_every_input(ctx, _finish_early(ctx, head, early, upstream, per_token))
+        return operators.for_every_input(ctx, _finish_early(ctx, head, early, upstream, labels))
+    per_token = _per_token(upstream, labels)
     coefficients = _coefficients(
         factor * per_token, label_factor * per_token, head.vocab, *ctx.loss_options
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from suregrad import backends, memory, torch_private
 from suregrad.backends.interface import Backend, Coefficients, Gradients, Problem, Wanted
-from suregrad.losses import first_use, storage
+from suregrad.losses import checks, first_use, storage
 
 _LIBRARY = torch.library.Library("suregrad", "DEF")
 
@@ -147,7 +147,10 @@ def save(ctx: Any, inputs: Sequence[Any], state: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def restore(ctx: Any) -> tuple[Head, tuple[Tensor, ...]]:
+def restore(ctx: Any, *upstreams: Tensor | None) -> tuple[Head, tuple[Tensor, ...]]:
+    for upstream in upstreams:
+        if upstream is not None:
+            checks.check_no_tangent("The upstream gradient", upstream)
     tensors = ctx.saved_tensors
     return Head(*tensors[:HEAD_TENSORS], *ctx.head_options), tensors[HEAD_TENSORS:]
 

@@ -56,5 +56,5 @@ def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -
     ):
         return KEEP
     sums = early_sum_bytes(head, needs)
-    least_chunk_bytes = _LEAST_CHUNK * (token_bytes + 16 * head.input.shape[-1]) + (1 << 20)
+    least_chunk_bytes = _LEAST_CHUNK * (token_bytes + 32 * head.input.shape[-1]) + (1 << 20)
     return EARLY if sums == 0 or sums + least_chunk_bytes <= head.memory_budget else KEEP

@@ -51,7 +51,7 @@ def _backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
     logprob, entropy, logsumexp = (x if x is None else x.reshape(-1) for x in upstreams[:3])
     if logprob is None and entropy is None and logsumexp is None:
         return operators.for_every_input(ctx)
-    head, state = operators.restore(ctx)
+    head, state = operators.restore(ctx, *upstreams)
     nll = None if logprob is None else -logprob
     coefficients = Coefficients(nll=nll, logsumexp=logsumexp, entropy=entropy)
     needs = operators.needs_in_backward(ctx)

@@ -45,24 +45,33 @@ static sg_strip activate_piece(const sg_piece *piece) {
     return strip;
 }
 
+static void sum_weighted_piece(const sg_piece *piece, int rows, sg_strip_sums *sums) {
+    fill_tail(piece->values, piece->count, sums->top[0]);
+    const vec top = vec_set(sums->top[0]);
+    vec total = vec_set(0.0F);
+    for (int row = 0; row < rows; row++) {
+        const vec gap = vec_sub(load_row(piece->values, row), top);
+        total = vec_fma(load_row(piece->class_weight, row), gap, total);
+    }
+    sums->smooth[0] = sum_lanes(total);
+    sums->weight[0] = sum_lanes(sum_rows(piece->class_weight, rows));
+    fill_tail(piece->values, piece->count, -INFINITY);
+}
+
 static void summarize_piece(const sg_piece *piece, int wanted, sg_strip_sums *sums) {
     const sg_strip strip = activate_piece(piece);
     float *values = piece->values;
-    if (piece->class_weight != NULL) {
-        vec total = vec_set(0.0F);
-        for (int row = 0; row < strip.rows; row++) {
-            total = vec_fma(load_row(piece->class_weight, row), load_row(values, row), total);
-        }
-        sums->smooth[0] = sum_lanes(total);
-    }
     fill_tail(values, piece->count, -INFINITY);
-    if (wanted & SG_WANT_ARGMAX) {
+    if ((wanted & SG_WANT_ARGMAX) || piece->class_weight != NULL) {
+        sums->top[0] = max_of(&strip, -FLT_MAX);
         int top = 0;
-        sums->top[0] = max_of(&strip, -INFINITY);
-        while (top + 1 < piece->count && values[top] != sums->top[0]) {
+        while ((wanted & SG_WANT_ARGMAX) && top + 1 < piece->count && values[top] != sums->top[0]) {
             top++;
         }
         sums->top_row[0] = (float)top;
+    }
+    if (piece->class_weight != NULL) {
+        sum_weighted_piece(piece, strip.rows, sums);
     }
     if (piece->target >= 0) {
         values[piece->target] = -INFINITY;

@@ -85,7 +85,7 @@ SG_INLINE void apply_slopes(const sg_strip *strip, sg_strip_sums *sums) {
 }
 
 static void find_top(const sg_strip *strip, sg_strip_sums *sums) {
-    vec top = vec_set(-INFINITY);
+    vec top = vec_set(-FLT_MAX);
     vec top_row = vec_set(0.0F);
     vec this_row = vec_set(0.0F);
     for (int row = 0; row < strip->rows; row++) {
@@ -98,12 +98,18 @@ static void find_top(const sg_strip *strip, sg_strip_sums *sums) {
     vec_store(sums->top_row, top_row);
 }
 
+/* Logits are taken from their top, so that an offset that they share costs no precision. */
 static void sum_weighted_logits(const sg_strip *strip, sg_strip_sums *sums) {
+    const vec top = vec_load(sums->top);
     vec total = vec_set(0.0F);
+    vec weights = vec_set(0.0F);
     for (int row = 0; row < strip->rows; row++) {
-        total = vec_fma(vec_set(strip->class_weight[row]), load_row(strip->values, row), total);
+        const vec weight = vec_set(strip->class_weight[row]);
+        total = vec_fma(weight, vec_sub(load_row(strip->values, row), top), total);
+        weights = vec_add(weights, weight);
     }
     vec_store(sums->smooth, total);
+    vec_store(sums->weight, weights);
 }
 
 /* Replaces logits by their exponentials, and returns the moment if that is wanted. */
@@ -120,7 +126,7 @@ SG_INLINE vec exponentiate(float *values, int rows, vec max, bool with_moment) {
 
 static void summarize(const sg_strip *strip, int wanted, sg_strip_sums *sums) {
     activate(strip);
-    if (wanted & SG_WANT_ARGMAX) {
+    if ((wanted & SG_WANT_ARGMAX) || strip->class_weight != NULL) {
         find_top(strip, sums);
     }
     if (strip->class_weight != NULL) {

@@ -76,9 +76,10 @@ static sg_status check_options(sg_call *call, const sg_problem *problem) {
         return SG_FAIL(call, SG_ERROR_VALUE, "logit_scale is %g, but must be finite in float32.",
                        problem->logit_scale);
     }
-    if (problem->softcap != 0 && !(problem->softcap >= FLT_MIN && problem->softcap <= FLT_MAX)) {
+    /* Beyond these, logit / softcap would leave the range of float32. */
+    if (problem->softcap != 0 && !(problem->softcap >= 1e-20 && problem->softcap <= 1e20)) {
         return SG_FAIL(call, SG_ERROR_VALUE,
-                       "softcap is %g, but must be positive and finite in float32, or 0 for none.",
+                       "softcap is %g, but must be 1e-20 to 1e20, or 0 for none.",
                        problem->softcap);
     }
     if (problem->round_to != SG_NONE && !sg_is_16_bit(problem->round_to)) {

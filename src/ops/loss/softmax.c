@@ -6,7 +6,7 @@
 #include "ops/matmul/rows.h"
 
 sg_totals sg_empty_totals(void) {
-    return (sg_totals){.max = -FLT_MAX, .top = -INFINITY};
+    return (sg_totals){.max = -FLT_MAX, .top = -FLT_MAX};
 }
 
 const float *sg_smoothing_weights(const sg_job *job, int64_t first, int count, float *buffer) {
@@ -40,9 +40,12 @@ double sg_add_tile(const sg_job *job, sg_totals *totals, const sg_strip_sums *su
         totals->mass += factor * mass;
     }
     if (job->smooth) {
-        totals->smooth += sums->smooth[lane];
+        const double rise = (double)sums->top[lane] - (double)totals->top;
+        totals->smooth +=
+            sums->smooth[lane] + rise * (rise > 0 ? -totals->weight : sums->weight[lane]);
+        totals->weight += sums->weight[lane];
     }
-    if (job->argmax && sums->top[lane] > totals->top) {
+    if ((job->argmax || job->smooth) && sums->top[lane] > totals->top) {
         totals->top = sums->top[lane];
         totals->argmax = first + (int64_t)sums->top_row[lane];
     }
@@ -83,9 +86,10 @@ sg_record sg_finish_record(const sg_job *job, const sg_totals *totals, double pr
 
 void sg_report_token(const sg_job *job, sg_token token, const sg_totals *totals,
                      const sg_record *record) {
+    const double top_nll = totals->top > totals->max ? record->nll : -record->max_logprob;
     const sg_terms stats = {
         .nll = record->nll,
-        .smooth = job->class_total * record->logsumexp - totals->smooth,
+        .smooth = job->class_total * top_nll - totals->smooth,
         .logsumexp = record->logsumexp,
         .entropy = record->entropy,
     };

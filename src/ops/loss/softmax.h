@@ -12,6 +12,7 @@ typedef struct sg_totals {
     double mass;
     double moment;
     double smooth;
+    double weight;
     int64_t argmax;
     float max;
     float top;

@@ -63,22 +63,19 @@ def _floor(exponents: Tensor) -> Tensor:
 
 class Totals:
     """A block's running sums over tiles, as columns. With e = exp(z - max) over the others, `mass`
-    is the sum of e and `moment` that of e * (z - max)."""
+    is the sum of e and `moment` that of e * (z - max). `smooth` is the sum of
+    class_weight * (z - top) over all entries, where an offset that they share has cancelled."""
 
     def __init__(self, labels: Tensor, dtype: torch.dtype, wanted: Wanted) -> None:
         self.labels, self.wanted = labels, wanted
         zeros = labels.new_zeros((len(labels), 1), dtype=dtype)
-        self.mass = self.moment = self.smooth = self.target = zeros
-        self.max = torch.full_like(zeros, torch.finfo(dtype).min)
-        self.top = torch.full_like(zeros, -math.inf)
+        self.mass = self.moment = self.smooth = self.weight = self.target = zeros
+        self.max = self.top = torch.full_like(zeros, torch.finfo(dtype).min)
         self.argmax = labels.new_zeros((len(labels), 1))
 
     def add(self, logits: Tensor, entries: slice, classes: Tensor | None, spare: Tensor) -> None:
-        if self.wanted.argmax:
-            self._add_argmax(logits, entries)
-        if self.wanted.smooth:
-            weighted = logits if classes is None else spare.copy_(logits).mul_(classes)
-            self.smooth = self.smooth + weighted.sum(1, keepdim=True)
+        if self.wanted.argmax or self.wanted.smooth:
+            self._add_top(logits, entries, classes, spare)
         targets = Targets(self.labels, entries)
         self.target = torch.where(targets.here, targets.replace(logits, -math.inf), self.target)
         new_max = torch.maximum(self.max, logits.amax(1, keepdim=True))
@@ -93,10 +90,24 @@ class Totals:
         self.mass = torch.addcmul(logits.sum(1, keepdim=True), shrink, self.mass)
         self.max = new_max
 
-    def _add_argmax(self, logits: Tensor, entries: slice) -> None:
+    def _add_top(
+        self, logits: Tensor, entries: slice, classes: Tensor | None, spare: Tensor
+    ) -> None:
         top, column = logits.max(1, keepdim=True)
         self.argmax = torch.where(top > self.top, column + entries.start, self.argmax)
-        self.top = torch.maximum(self.top, top)
+        top = torch.maximum(self.top, top)
+        if self.wanted.smooth:
+            gaps = spare.copy_(logits).sub_(top)
+            added = (gaps if classes is None else gaps.mul_(classes)).sum(1, keepdim=True)
+            earlier = self.smooth + self.weight * (self.top - top) if entries.start else 0
+            self.smooth = added + earlier
+            self.weight = self.weight + (logits.shape[1] if classes is None else classes.sum())
+        self.top = top
+
+    def smoothing(self, record: Record) -> Tensor:
+        """The sum of class_weight * -log p."""
+        top_nll = torch.where(self.top > self.max, record.nll, -record.max_logprob)
+        return self.weight * top_nll - self.smooth
 
     def finish(self, target: Tensor) -> Record:
         """`target` is each token's own logit."""

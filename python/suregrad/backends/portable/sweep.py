@@ -28,12 +28,8 @@ def _dtype(problem: Problem) -> torch.dtype:
     return torch.promote_types(problem.input.dtype, torch.float32)
 
 
-def _needs_spare(problem: Problem, wanted: Wanted) -> bool:
-    return wanted.entropy or (wanted.smooth and problem.class_weight is not None)
-
-
 def _buffer_count(problem: Problem, wanted: Wanted) -> int:
-    return 1 + bool(problem.softcap) + _needs_spare(problem, wanted)
+    return 1 + bool(problem.softcap) + (wanted.entropy or wanted.smooth)
 
 
 class _Sweep:
@@ -113,14 +109,14 @@ class _Sweep:
         for entries, classes in self._tiles():
             for block, totals in zip(blocks, sums, strict=True):
                 logits = activate(self._products(blocks, block, entries, True), self.problem)
-                needed = _needs_spare(self.problem, wanted)
+                needed = wanted.entropy or wanted.smooth
                 spare = self._buffer("spare", (len(logits), _length(entries)), needed)
                 totals.add(logits, entries, classes, spare)
         records = []
         for block, totals in zip(blocks, sums, strict=True):
             record = totals.finish(self.products.target_logits(block, totals))
             records.append(record)
-            smooth = self._class_total * record.logsumexp - totals.smooth if wanted.smooth else None
+            smooth = totals.smoothing(record) if wanted.smooth else None
             found = Stats(record.nll, record.logsumexp, smooth, record.entropy, totals.argmax)
             for everywhere, column in zip(stats, found, strict=True):
                 if everywhere is not None and column is not None:
