@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
+MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # One stamp for each checkout, because several may share an environment.

@@ -26,10 +26,10 @@ def usable_torch_folder() -> Path | None:
 
 def create(environment: Path, reuse_torch: bool) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
-        sys.exit("suregrad needs Python 3.10 or newer. Name one: make PYTHON=python3.12")
+        sys.exit("suregrad needs Python 3.10 or newer. Name one with PYTHON=python3.12")
     if subprocess.call([sys.executable, "-m", "venv", environment]) != 0:
         (environment / "bin" / "python").unlink(missing_ok=True)
-        sys.exit("Install Python's venv module, or name an environment: make VENV=/path/to/one")
+        sys.exit("Install Python's venv module, or name an environment with VENV=/path/to/one")
     if reuse_torch and (folder := usable_torch_folder()):
         # Unlike --system-site-packages, a .pth file also reaches a torch in another venv.
         code = "import sysconfig; print(sysconfig.get_path('purelib'))"
@@ -45,7 +45,7 @@ def main(environment: str, extra: str, *pip_options: str) -> int:
     if output(python, "import importlib.util as u; print(u.find_spec('torch'))") == "None":
         print(
             "torch is not installed, and PyPI's build is a download of several GB. To use one that "
-            "you have, stop now and name its environment: make VENV=/path/to/it",
+            "you have, stop now and name its environment with VENV=/path/to/it",
             flush=True,
         )
     print(f"Installing suregrad[{extra}] into {environment} ...", flush=True)
