@@ -56,7 +56,10 @@ windows)
     for runtime in libgomp-1.dll libwinpthread-1.dll; do
         WINEPATH="$WINEPATH;$(dirname "$($compiler -print-file-name=$runtime)")"
     done
-    export WINEPATH WINEPREFIX="$PWD/build/wine" WINEDEBUG=-all
+    # A prefix links to the file system's root, so one in the tree would send packaging tools there.
+    WINEPREFIX=$(mktemp -d)
+    trap 'rm -rf "$WINEPREFIX" || true' EXIT
+    export WINEPATH WINEPREFIX WINEDEBUG=-all
     set -- -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64 \
         -DCMAKE_C_COMPILER=$compiler -DSUREGRAD_TEST_EMULATOR=wine
     ;;
