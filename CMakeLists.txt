@@ -51,6 +51,7 @@ set(sources
     src/ops/matmul/pack.c
     src/ops/matmul/product.c
     src/ops/matmul/rows.c
+    src/ops/scan.c
     src/reference/loss.c
     src/runtime/call.c
     src/runtime/cpu.c

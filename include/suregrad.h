@@ -278,6 +278,36 @@ SG_API sg_status sg_forward_backward(const sg_problem *problem, const sg_token_s
                                      const sg_coefficients *coefficients,
                                      const sg_gradients *gradients, sg_context *context);
 
+/* ---- Scanning and comparing tensors ---------------------------------------------------------- */
+
+typedef struct sg_summary {
+    size_t struct_size;
+    int64_t count;
+    int64_t nans;
+    int64_t infinities;
+    int64_t zeros;  /* a subnormal value is no zero */
+    double largest; /* the largest finite magnitude */
+    double norm;    /* the L2 norm of the finite values, to about six digits */
+
+    /* Of tensor - other, and 0 without `other`. A NaN equals a NaN, and an infinity itself. Beside
+     * any other value they make both errors infinite. */
+    int64_t different;
+    double largest_error;
+    double error_norm;
+} sg_summary;
+
+static inline sg_summary sg_summary_default(void) {
+    sg_summary summary;
+    memset(&summary, 0, sizeof summary);
+    summary.struct_size = sizeof summary;
+    return summary;
+}
+
+/* Reads a tensor of any float dtype once, and needs no workspace. `other` is NULL, or has the same
+ * shape and any float dtype and strides. */
+SG_API sg_status sg_scan(const sg_tensor *tensor, const sg_tensor *other, sg_summary *summary,
+                         sg_context *context);
+
 /* ---- This machine ---------------------------------------------------------------------------- */
 
 typedef struct sg_info {

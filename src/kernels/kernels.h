@@ -131,6 +131,21 @@ typedef struct sg_piece {
     float softcap;
 } sg_piece;
 
+/* ---- Consecutive values of a tensor that is scanned ------------------------------------------ */
+
+typedef struct sg_values {
+    const float *values;
+    const char *ahead; /* prefetched, ahead_step bytes further for each vector */
+    int ahead_step;
+    int count;
+} sg_values;
+
+typedef struct sg_survey {
+    float largest; /* magnitude; NaN if any value is */
+    float squares;
+    int zeros;
+} sg_survey;
+
 /* ---- A kernel set ---------------------------------------------------------------------------- */
 
 typedef struct sg_kernels {
@@ -163,6 +178,10 @@ typedef struct sg_kernels {
     /* to += factor * from, and the dot product, both in float64. */
     void (*add_scaled)(double *to, const float *from, double factor, int count);
     double (*dot)(const float *a, const float *b, int count);
+
+    void (*survey)(const sg_values *block, sg_survey *sums);
+    /* to = a - b. Returns how many pairs differ in their bits, two zeros aside. */
+    int (*subtract)(float *to, const float *a, const float *b, int count);
 } sg_kernels;
 
 static inline const sg_matmul *sg_matmul_for(const sg_kernels *kernels, bool bfloat16) {

@@ -51,6 +51,13 @@ class View(ctypes.Structure):
     )
 
 
+def view(tensor: torch.Tensor | None) -> View:
+    if tensor is None:
+        return View()
+    layout = tensor.ndim, tuple(tensor.shape), tensor.stride()
+    return View(tensor.data_ptr(), DTYPES[tensor.dtype], *layout)
+
+
 class Sized(ctypes.Structure):
     """A struct that starts with its own size."""
 
@@ -108,6 +115,17 @@ class Coefficients(Sized):
     )
 
 
+class Summary(Sized):
+    _fields_ = (
+        *((name, c_int64) for name in ("count", "nans", "infinities", "zeros")),
+        ("largest", c_double),
+        ("norm", c_double),
+        ("different", c_int64),
+        ("largest_error", c_double),
+        ("error_norm", c_double),
+    )
+
+
 class Info(Sized):
     _fields_ = (("isa", c_char_p), ("threads", c_int32), ("openmp", c_int32))
 
@@ -122,6 +140,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
         POINTER(Coefficients),
         POINTER(Gradients),
     ),
+    "sg_scan": (POINTER(View), POINTER(View), POINTER(Summary)),
     "sg_get_info": (POINTER(Info),),
     "sg_measure_peak": (c_int, c_double, POINTER(c_double)),
 }

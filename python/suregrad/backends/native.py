@@ -11,24 +11,17 @@ from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats,
 from suregrad.backends.interrupt import interruptible
 
 
-def _view(tensor: Tensor | None) -> library.View:
-    if tensor is None:
-        return library.View()
-    dtype = library.DTYPES[tensor.dtype]
-    return library.View(tensor.data_ptr(), dtype, tensor.ndim, tuple(tensor.shape), tensor.stride())
-
-
 def _pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
 def _problem(problem: Problem) -> library.Problem:
     return library.Problem(
-        input=_view(problem.input),
-        weight=_view(problem.linear_weight),
-        bias=_view(problem.linear_bias),
-        target=_view(problem.labels.view(problem.input.shape[:-1])),
-        class_weight=_view(problem.class_weight),
+        input=library.view(problem.input),
+        weight=library.view(problem.linear_weight),
+        bias=library.view(problem.linear_bias),
+        target=library.view(problem.labels.view(problem.input.shape[:-1])),
+        class_weight=library.view(problem.class_weight),
         ignore_index=-1,
         logit_scale=problem.logit_scale,
         softcap=problem.softcap,
@@ -78,7 +71,7 @@ class CBackend:
     def backward(
         self, problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients
     ) -> None:
-        outputs = library.Gradients(*map(_view, gradients))
+        outputs = library.Gradients(*map(library.view, gradients))
         arrays = _coefficients(coefficients)
         self._call("sg_backward", problem, saved.data_ptr(), saved.numel(), arrays, outputs)
 
@@ -86,7 +79,7 @@ class CBackend:
         self, problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients
     ) -> Stats:
         stats, arrays = _new_stats(problem, wanted)
-        outputs = library.Gradients(*map(_view, gradients))
+        outputs = library.Gradients(*map(library.view, gradients))
         self._call("sg_forward_backward", problem, arrays, _coefficients(coefficients), outputs)
         return stats
 

@@ -7,6 +7,7 @@
 #include "kernels/shared/arrays.h"
 #include "kernels/shared/matmul_float32.h"
 #include "kernels/shared/row.h"
+#include "kernels/shared/scan.h"
 #include "kernels/shared/strip.h"
 
 #define SHARED_KERNELS                                                                             \
@@ -14,6 +15,6 @@
     .summarize_piece = summarize_piece, .differentiate_piece = differentiate_piece,                \
     .from_bfloat16 = from_bfloat16, .from_float16 = from_float16, .to_bfloat16 = to_bfloat16,      \
     .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide, .add_scaled = add_scaled,      \
-    .dot = dot
+    .dot = dot, .survey = survey, .subtract = subtract
 
 #endif
