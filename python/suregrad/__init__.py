@@ -4,7 +4,16 @@ The names in ``__all__`` are the public interface. Every submodule is private.
 """
 
 from suregrad.backends import backend_info
-from suregrad.errors import BackendError, NoLabelsWarning
+from suregrad.doctor.diagnose import diagnose, preflight
+from suregrad.doctor.monitor import Monitor
+from suregrad.doctor.report import Finding, Report
+from suregrad.errors import (
+    BackendError,
+    NoLabelsWarning,
+    PreflightError,
+    TrainingError,
+    TrainingWarning,
+)
 from suregrad.losses.functional import TokenStats, cross_entropy, linear_cross_entropy, token_stats
 from suregrad.losses.modules import CrossEntropyLoss
 from suregrad.version import __version__
@@ -12,11 +21,19 @@ from suregrad.version import __version__
 __all__ = [
     "BackendError",
     "CrossEntropyLoss",
+    "Finding",
+    "Monitor",
     "NoLabelsWarning",
+    "PreflightError",
+    "Report",
     "TokenStats",
+    "TrainingError",
+    "TrainingWarning",
     "__version__",
     "backend_info",
     "cross_entropy",
+    "diagnose",
     "linear_cross_entropy",
+    "preflight",
     "token_stats",
 ]

@@ -1,13 +1,21 @@
 """Every use of PyTorch's private interfaces, so that an upgrade touches one place."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from suregrad.patching import patched
+
+# ---- Tensors -------------------------------------------------------------------------------------
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -30,10 +38,133 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    """The dicts that hold a tensor's hooks, where it has any."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The largest magnitude of each tensor, in few launches. It is NaN if any element is."""
+    return list(torch._foreach_norm(tensors, float("inf")))
+
+
+# ---- The dispatcher ------------------------------------------------------------------------------
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+
+def schema(operation: Any) -> Any:
+    """None for a higher-order operator."""
+    return operation._schema if isinstance(operation, torch._ops.OpOverload) else None
+
+
+def decomposition(operation: Any) -> Callable[..., Any] | None:
+    """A function that computes the operation from others."""
+    if operation.namespace == "prims":
+        return getattr(operation, "impl_aten", None)
+    found: Callable[..., Any] | None = torch._decomp.decomposition_table.get(operation)
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if found is None and operation.has_kernel_for_dispatch_key(composite):
+        return operation.decompose  # type: ignore[no-any-return]
+    return found
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides what runs from autograd, autocast and every mode."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), autocast_off():
+        yield
+
+
+def has_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def plug_in_device() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def modes_off() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = _disable_current_modes()
+    return guard
+
+
+def product_roundoff(device_type: str, kind: str) -> float:
+    """How coarsely the user lets float32 operands of "matmul", "conv" or "rnn" be rounded."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        library = backends.mkldnn
+        if device_type == "cuda":
+            library = backends.cuda if kind == "matmul" else backends.cudnn
+        setting = getattr(library, kind).fp32_precision
+    elif device_type == "cuda" and kind != "matmul":
+        setting = "tf32" if backends.cudnn.allow_tf32 else "ieee"
+    else:
+        setting = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    return {"tf32": 2.0**-10, "bf16": 2.0**-8}.get(setting, 0.0)
+
+
 def autocast_off() -> AbstractContextManager[Any]:
     """Turns autocast off on every device, even one that `torch.autocast` does not know."""
     guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
     return guard
+
+
+# ---- Autograd and modules ------------------------------------------------------------------------
+
+MODULE_CALL: CodeType = nn.Module._call_impl.__code__
+
+
+def backward_task() -> int:
+    """The number of the backward pass that this thread is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def latest_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made the node, if any did."""
+    return getattr(node, "_forward_cls", None)
+
+
+# ---- The compiler --------------------------------------------------------------------------------
+
+
+def is_compiled_call(code: CodeType) -> bool:
+    """Whether this is the wrapper that torch.compile puts around a function."""
+    if not code.co_filename.endswith("eval_frame.py"):
+        return False
+    return code.co_name == "compile_wrapper" or (
+        code.co_name == "_fn" and "cleanups" in code.co_varnames
+    )
+
+
+def without_compiler() -> AbstractContextManager[Any]:
+    """Compiled functions run eagerly, and what was compiled for them is kept."""
+    import torch._dynamo.eval_frame as frames
+
+    if hasattr(torch.compiler, "set_stance"):
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    set_callback = frames.set_eval_frame  # type: ignore[attr-defined]
+    return patched(frames, "set_eval_frame", lambda callback: set_callback(None))
 
 
 def opaque_to_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

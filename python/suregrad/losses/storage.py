@@ -3,22 +3,35 @@
 from torch import Tensor
 
 
+def span(tensor: Tensor) -> int:
+    """The elements of storage from the tensor's first to its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def _needed_bytes(tensor: Tensor) -> int:
+    return (int(tensor.storage_offset()) + span(tensor)) * tensor.element_size()
+
+
+def missing_bytes(tensor: Tensor) -> int:
+    """How far the tensor reaches beyond its storage."""
+    if tensor.numel() == 0:
+        return 0
+    try:
+        return max(_needed_bytes(tensor) - tensor.untyped_storage().nbytes(), 0)
+    except (RuntimeError, NotImplementedError):
+        return 0  # the device hides its storage, so only its own operations ever read it
+
+
 def check_storage(**tensors: Tensor | None) -> None:
     """Refuses a tensor whose storage does not cover it, before anything reads through it."""
     for name, tensor in tensors.items():
-        if tensor is None or tensor.numel() == 0:
-            continue
-        reach = sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
-        try:
-            held = tensor.untyped_storage().nbytes()
-        except (RuntimeError, NotImplementedError):
-            continue  # the device hides its storage, so only its own operations ever read it
-        if held < needed:
+        if tensor is not None and (missing := missing_bytes(tensor)):
+            needed = _needed_bytes(tensor)
             raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, but its storage holds {held} of the "
-                f"{needed} bytes that needs. FSDP or ZeRO-3 has probably freed it: keep it "
-                "gathered for the loss and its backward."
+                f"{name} has shape {tuple(tensor.shape)}, but its storage holds "
+                f"{needed - missing} of the {needed} bytes that needs. FSDP or ZeRO-3 has probably "
+                "freed it: keep it gathered for the loss and its backward."
             )

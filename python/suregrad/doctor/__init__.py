@@ -1,0 +1,1 @@
+"""The doctor: finds the cause of a silent training failure."""

@@ -1,0 +1,1 @@
+"""Checks one call of an operation against float64 arithmetic in NumPy, outside torch."""

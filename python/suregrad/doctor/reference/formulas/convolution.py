@@ -1,0 +1,276 @@
+"""Convolution and pooling, in any number of dimensions."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from suregrad.doctor.host import Array
+from suregrad.doctor.reference.formulas.indexing import scattered
+from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
+from suregrad.doctor.reference.sampling import Axis, Labels, Split
+from suregrad.doctor.reference.values import (
+    Value,
+    accumulated,
+    contract,
+    precision,
+    total,
+)
+
+
+def _each(values: Sequence[int] | int, dims: int) -> list[int]:
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * dims if len(listed) == 1 else listed
+
+
+class _Windows(NamedTuple):
+    """How a kernel slides over the `large` side to give the `small` one."""
+
+    large: Sequence[int]
+    small: Sequence[int]
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    def taps(self) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
+        """For each element of the kernel: its index, and the parts of both sides that it joins."""
+        for tap in itertools.product(*map(range, self.kernel)):
+            large, small = [], []
+            for dim, offset in enumerate(tap):
+                step, start = self.stride[dim], offset * self.dilation[dim] - self.padding[dim]
+                first = max(-(start // step), 0)
+                end = max(min(self.small[dim], -((start - self.large[dim]) // step)), first)
+                small.append(slice(first, end))
+                large.append(slice(start + first * step, start + end * step, step))
+            yield (..., *tap), (..., *large), (..., *small)
+
+
+def _by_group(x: Array, groups: int) -> Array:
+    """[batch, channel, ...] as [batch, group, channel, position]."""
+    return x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+
+
+def _slide(windows: _Windows, groups: int, large: Array, weight: Array) -> Array:
+    result = np.zeros((large.shape[0], weight.shape[0], *windows.small))
+    for tap, source, target in windows.taps():
+        part = weight[tap].reshape(groups, -1, weight.shape[1]) @ _by_group(large[source], groups)
+        result[target] += part.reshape(result[target].shape)
+    return result
+
+
+def _spread(windows: _Windows, groups: int, small: Array, weight: Array) -> Array:
+    result = np.zeros((small.shape[0], weight.shape[1] * groups, *windows.large))
+    for tap, target, source in windows.taps():
+        matrices = weight[tap].reshape(groups, -1, weight.shape[1]).swapaxes(1, 2)
+        result[target] += (matrices @ _by_group(small[source], groups)).reshape(
+            result[target].shape
+        )
+    return result
+
+
+def _correlate(windows: _Windows, groups: int, small: Array, large: Array) -> Array:
+    result = np.zeros((small.shape[1], large.shape[1] // groups, *windows.kernel))
+    for tap, in_large, in_small in windows.taps():
+        part = _by_group(small[in_small], groups) @ _by_group(large[in_large], groups).swapaxes(
+            2, 3
+        )
+        result[tap] = part.sum(0).reshape(result.shape[:2])
+    return result
+
+
+def _convolved(
+    function: Callable[..., Array], windows: _Windows, groups: int, *pair: Value
+) -> Value:
+    """Winograd and FFT kernels spread their error over the neighbouring results."""
+    a, b = pair
+    sums = a.shape[0] * math.prod(windows.small) if function is _correlate else b.value.size
+    result = contract(functools.partial(function, windows, groups), a, b, sums)
+    spatial = tuple(range(2, result.ndim))
+    errors = np.nan_to_num(result.errors, nan=np.inf)
+    return Value(result.value, errors + errors.mean(spatial, keepdims=True) if errors.size else 0.0)
+
+
+def _windows(x: Any, weight: Any, options: Sequence[Any]) -> _Windows:
+    dims = weight.ndim - 2
+    stride, padding, dilation, extra = (_each(options[at], dims) for at in (0, 1, 2, 4))
+    given, other = x.shape[2:], []
+    for dim, size in enumerate(given):
+        reach = dilation[dim] * (weight.shape[2 + dim] - 1) + 1 - 2 * padding[dim]
+        transposed = (size - 1) * stride[dim] + reach + extra[dim]
+        other.append(transposed if options[3] else (size - reach) // stride[dim] + 1)
+    sides = (other, given) if options[3] else (given, other)
+    return _Windows(*sides, weight.shape[2:], stride, padding, dilation)
+
+
+class _Channels(NamedTuple):
+    """Labels for a convolution's tensors, where `into` and `out` are channel axes or None."""
+
+    dims: int
+    transposed: bool
+    grouped: bool
+
+    def data(self, batch: Axis | None, channel: Axis | None) -> Labels:
+        return [batch, channel, *[None] * self.dims]
+
+    def weight(self, into: Axis | None, out: Axis | None) -> Labels:
+        pair = (into, None) if self.grouped else (into, out) if self.transposed else (out, into)
+        return [*pair, *[None] * self.dims]
+
+
+def _conv_axes(x: Any, weight: Any, transposed: bool, groups: int) -> tuple[Any, ...]:
+    labels = _Channels(weight.ndim - 2, transposed, groups > 1)
+    if groups > 1:
+        group = Axis(groups)
+        return labels, Axis(x.shape[0]), group, group, group
+    return labels, Axis(x.shape[0]), Axis(x.shape[1]), Axis(weight.shape[int(transposed)]), None
+
+
+def _forward_axes(given: Arguments) -> list[Split]:
+    x, weight = given.args[:2]
+    labels, batch, _, out, group = _conv_axes(x, weight, given.args[6], given.args[8])
+    arguments: Any = {0: labels.data(batch, group), 1: labels.weight(group, out), 2: [out]}
+    return [Split(arguments, {0: labels.data(batch, out)})]
+
+
+def _backward_axes(given: Arguments) -> list[Split]:
+    x, weight = given.args[1:3]
+    labels, batch, into, out, group = _conv_axes(x, weight, given.args[7], given.args[9])
+    to_input: Any = [
+        labels.data(batch, group),
+        labels.data(batch, into),
+        labels.weight(into, group),
+    ]
+    to_weight: Any = [labels.data(None, out), labels.data(None, into), labels.weight(into, out)]
+    return [
+        Split(dict(enumerate(to_input)), {0: to_input[1]}),
+        Split(dict(enumerate(to_weight)), {1: to_weight[2], 2: [out]}),
+    ]
+
+
+def _groups_in_sample(x: Value, weight: Value, options: Sequence[Any], upstream: Any = None) -> int:
+    if options[5] == 1:
+        return 1
+    if not options[3]:
+        return x.shape[1] // weight.shape[1]
+    return int(upstream.shape[1] // weight.shape[1])
+
+
+@rule("convolution _convolution", _forward_axes, product="conv", sees_results=True)
+def _convolution(x: Value, weight: Value, bias: Value | None, *options: Any, results: Any) -> Value:
+    windows = _windows(x, weight, options)
+    groups = _groups_in_sample(x, weight, options, results[0] if results else None)
+    result = _convolved(_spread if options[3] else _slide, windows, groups, x, weight)
+    return result if bias is None else result + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+@rule("convolution_backward", _backward_axes, product="conv", knows_wanted=True)
+def _convolution_backward(
+    upstream: Value, x: Value, weight: Value, bias: Any, *options: Any, wanted: Collection[int]
+) -> dict[int, Value]:
+    windows, groups = _windows(x, weight, options), _groups_in_sample(x, weight, options, upstream)
+    transposed, mask, found = options[3], options[6], {}
+    if 0 in wanted and mask[0]:
+        found[0] = _convolved(_slide if transposed else _spread, windows, groups, upstream, weight)
+    if 1 in wanted and mask[1]:
+        pair = (x, upstream) if transposed else (upstream, x)
+        found[1] = _convolved(_correlate, windows, groups, *pair)
+    if 2 in wanted and mask[2]:
+        sums = total(upstream, (0, *range(2, x.ndim)))
+        found[2] = sums.loosened(sums.error * (1 + precision().product / precision().unit))
+    return found
+
+
+def _planes(dims: int) -> Splitter:
+    def splits(given: Arguments) -> list[Split]:
+        labels = [*axes_for(given.args[0].shape[:-dims]), *[None] * dims]
+        return [Split({key: labels for key, _ in given.tensors()}, {0: labels, 1: labels})]
+
+    return splits
+
+
+def _pool_windows(large: Value, small: Value, dims: int, *options: Any) -> _Windows:
+    kernel, stride, padding, dilation = (*options, *((), 0, 1)[len(options) - 1 :])[:4]
+    each = (_each(option, dims) for option in (kernel, stride or kernel, padding, dilation))
+    return _Windows(large.shape[-dims:], small.shape[-dims:], *each)
+
+
+def _max_pool(dims: int, x: Value, *options: Any, results: list[Value]) -> list[Value]:
+    best = np.full(results[0].shape, -np.inf)
+    for _, source, target in _pool_windows(x, results[0], dims, *options[:4]).taps():
+        best[target] = np.maximum(best[target], x.value[source])
+    planes = x.value.reshape(*x.shape[:-dims], -1)
+    chosen = np.clip(results[1].value.reshape(*x.shape[:-dims], -1), 0, planes.shape[-1] - 1)
+    holds_best = np.take_along_axis(planes, chosen, -1).reshape(best.shape) == best
+    indices = np.where(holds_best, results[1].value, -1)
+    return [Value(best), Value(indices, np.where(np.isfinite(best), 0.0, np.inf))]
+
+
+def _max_pool_backward(dims: int, upstream: Value, x: Value, *options: Any) -> Value:
+    planes = np.arange(math.prod(x.shape[:-dims])).reshape(*x.shape[:-dims], *[1] * dims)
+    targets = planes * math.prod(x.shape[-dims:]) + options[-1].value
+    return scattered(Value(np.zeros(x.shape)), targets, upstream, accumulate=True)
+
+
+def _averages(large: int, small: int, window: Sequence[int] | None, count_padding: bool) -> Array:
+    """A [small, large] matrix of one dimension's weights. Without a window, pooling is adaptive."""
+    places, positions = np.arange(small)[:, None], np.arange(large)
+    if window is None:
+        start, end = places * large // small, -(-(places + 1) * large // small)
+    else:
+        kernel, stride, padding = window
+        start = places * stride - padding
+        end = np.minimum(start + kernel, large + padding)
+    inside = (positions >= start) & (positions < end)
+    weights: Array = inside / ((end - start) if count_padding else inside.sum(1, keepdims=True))
+    return weights
+
+
+def _average(dims: int, x: Value, large: Value, small: Value, options: Sequence[Any]) -> Value:
+    """Takes x from one side to the other. Adaptive pooling has no options."""
+    windows = _pool_windows(large, small, dims, *options[:3]) if options else None
+    count_padding, divisor = (*options, *(None,) * 6)[4:6]
+
+    def add(array: Array) -> Array:
+        for dim in range(-dims, 0):
+            window = windows and (windows.kernel[dim], windows.stride[dim], windows.padding[dim])
+            weights = _averages(
+                large.shape[dim], small.shape[dim], window, count_padding is not False
+            )
+            weights = (weights > 0) * 1.0 if divisor else weights
+            moved = np.tensordot(array, weights, (dim, 1 if x is large else 0))
+            array = np.moveaxis(moved, -1, dim)
+        return array
+
+    result = accumulated(add, x.as_float())
+    terms = math.prod(windows.kernel if windows else large.shape[-dims:])
+    return result.loosened(result.error * math.sqrt(terms) / 4) / (divisor or 1)
+
+
+def _register_pools(dims: int) -> None:
+    def pooling(name: str, formula: Callable[..., Any], **options: Any) -> None:
+        rule(name.format(dims), _planes(dims), **options)(formula)
+
+    def average(x: Value, *options: Any, results: list[Value]) -> Value:
+        return _average(dims, x, x, results[0], options)
+
+    def average_backward(upstream: Value, x: Value, *options: Any) -> Value:
+        return _average(dims, upstream, x, upstream, options)
+
+    pooling("max_pool{}d_with_indices", functools.partial(_max_pool, dims), sees_results=True)
+    pooling("max_pool{}d_with_indices_backward", functools.partial(_max_pool_backward, dims))
+    pooling("adaptive_max_pool{}d_backward", functools.partial(_max_pool_backward, dims))
+    pooling("avg_pool{}d", average, sees_results=True)
+    pooling(
+        "_adaptive_avg_pool{}d",
+        lambda x, size, results: average(x, results=results),
+        sees_results=True,
+    )
+    pooling("avg_pool{0}d_backward _adaptive_avg_pool{0}d_backward", average_backward)
+
+
+_register_pools(2)
+_register_pools(3)

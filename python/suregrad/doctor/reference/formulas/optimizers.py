@@ -1,0 +1,76 @@
+"""Fused optimizer steps and loss scaling, for one parameter each."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from suregrad.doctor.reference.formulas.elementwise import compare, lerp, sqrt
+from suregrad.doctor.reference.rules import elementwise, rule, written
+from suregrad.doctor.reference.values import Value, lift
+
+
+def _skips(options: dict[str, Any]) -> bool:
+    return options.get("found_inf") is not None and bool(options["found_inf"].value.any())
+
+
+def _descent(gradient: Value, options: dict[str, Any]) -> Value:
+    if options.get("grad_scale") is not None:
+        gradient = gradient / options["grad_scale"]
+    return -gradient if options["maximize"] else gradient
+
+
+def _adam(decoupled: bool, x: Value, gradient: Value, *state: Any, **options: Any) -> Any:
+    if _skips(options):
+        return x
+    first, second, largest, step = state
+    beta1, beta2, rate, decay = (options[name] for name in ("beta1", "beta2", "lr", "weight_decay"))
+    gradient = _descent(gradient, options)
+    if decay and decoupled:
+        x = x - lift(rate) * decay * x
+    elif decay:
+        gradient = gradient + decay * x
+    first = lerp(first, gradient, 1 - beta1)
+    second = beta2 * second + (1 - beta2) * gradient * gradient
+    found = {written(2): first, written(3): second}
+    if options["amsgrad"]:
+        second = found[written(4)] = compare(np.maximum, largest, second)
+    # Devices take these powers in float32, which costs digits while they are close to 1.
+    bias1, bias2 = (Value(1 - beta**step.value, 2.0**-22 * step.value) for beta in (beta1, beta2))
+    found[0] = x - lift(rate) / bias1 * first / (sqrt(second) / sqrt(bias2) + options["eps"])
+    return found
+
+
+rule("_fused_adam", elementwise)(functools.partial(_adam, False))
+rule("_fused_adamw", elementwise)(functools.partial(_adam, True))
+
+
+@rule("_fused_sgd", elementwise)
+def _sgd(x: Value, gradient: Value, velocity: Value | None, **options: Any) -> Any:
+    if _skips(options):
+        return x
+    gradient, momentum = (
+        _descent(gradient, options) + options["weight_decay"] * x,
+        options["momentum"],
+    )
+    if velocity is None:
+        return x - gradient * options["lr"]
+    if options["is_first_step"]:
+        velocity = gradient
+    else:
+        velocity = momentum * velocity + (1 - options["dampening"]) * gradient
+    direction = gradient + momentum * velocity if options["nesterov"] else velocity
+    return {0: x - direction * options["lr"], written(2): velocity}
+
+
+@rule("_amp_foreach_non_finite_check_and_unscale", elementwise)
+def _unscale(gradient: Value, found_inf: Value, inverse_scale: Value) -> Value:
+    return gradient * inverse_scale.reshape()
+
+
+@rule("_amp_update_scale")
+def _update_scale(scale: Value, streak: Value, found_inf: Value, *settings: Any) -> Value:
+    growth, backoff, interval = settings
+    if found_inf.value.any():
+        return scale * backoff
+    return scale * growth if streak.value.item() + 1 == interval else scale

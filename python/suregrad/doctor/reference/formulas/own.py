@@ -1,0 +1,196 @@
+"""suregrad's own operators, a block of the vocabulary at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from suregrad.doctor.host import Array
+from suregrad.doctor.reference.rules import Unverifiable, rule
+from suregrad.doctor.reference.sampling import Split
+from suregrad.doctor.reference.values import PRECISIONS, Value, precision
+from suregrad.losses import loss_operator, schedule, stats_operator
+from suregrad.losses.operators import HEAD_LENGTH, Head
+
+_BLOCK_ELEMENTS = 1 << 20
+_MOST_PRODUCTS = 1 << 36
+
+
+class _Stats(NamedTuple):
+    nll: Array
+    smooth: Array
+    logsumexp: Array
+    entropy: Array
+
+
+def _as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
+    if dtype is None:
+        return x.value
+    if dtype == torch.float16:
+        return x.value.astype(np.float16).astype(float)
+    mantissa, exponent = np.frexp(x.value)
+    rounded: Array = np.ldexp(np.rint(mantissa * 256) / 256, exponent)
+    return rounded
+
+
+class _Problem:
+    """The live tokens of an operator's call, whose head holds a Value for each tensor."""
+
+    def __init__(self, head: Any, labels: Array) -> None:
+        self.head, self.live = head, labels >= 0
+        self.labels = labels[self.live]
+        rows = head.input.reshape(-1, head.input.shape[-1])[self.live]
+        if (
+            rows.shape[0] * rows.shape[1] * (head.vocab if head.linear_weight else 1)
+            > _MOST_PRODUCTS
+        ):
+            raise Unverifiable(
+                "it is too large for float64; its backend passed its first-use check"
+            )
+        self.rows = rows
+        self.hidden = _as_rounded(rows, head.round_to) if head.linear_weight else None
+        weights = head.class_weight
+        self.class_weight = np.ones(head.vocab) if weights is None else weights.value
+
+    def blocks(self) -> Iterator[tuple[slice, Any, Array, Array]]:
+        """Each block's entries, rows of the head, logits, and the logits' slopes."""
+        head = self.head
+        length = max(_BLOCK_ELEMENTS // max(len(self.labels), 1024), 1)
+        for entries in (slice(at, at + length) for at in range(0, head.vocab, length)):
+            if self.hidden is None:
+                weight, z = None, self.rows[:, entries].value
+            else:
+                weight = _as_rounded(head.linear_weight[entries], head.round_to)
+                z = self.hidden @ weight.T
+                if head.linear_bias is not None:
+                    z += _as_rounded(head.linear_bias[entries], head.round_to)
+            z, slope = z * head.logit_scale, np.asarray(head.logit_scale)
+            if head.softcap:
+                squashed = np.tanh(z / head.softcap)
+                z, slope = head.softcap * squashed, slope * (1 - squashed * squashed)
+            yield entries, weight, z, slope
+
+    def _is_label(self, entries: slice) -> Array:
+        found: Array = self.labels[:, None] == np.arange(self.head.vocab)[entries]
+        return found
+
+    def stats(self) -> _Stats:
+        lse = np.full(len(self.labels), -np.inf)
+        picked, weighted, expected = np.zeros((3, len(self.labels)))
+        for entries, _, z, _ in self.blocks():
+            top = np.maximum(np.maximum(lse, z.max(1)), -1e300)
+            terms, earlier = np.exp(z - top[:, None]), np.exp(lse - top)
+            mass = earlier + terms.sum(1)
+            moment = earlier * expected + np.where(terms > 0, terms * z, 0).sum(1)
+            lse, expected = top + np.log(mass), np.where(mass > 0, moment / mass, 0)
+            picked += np.where(self._is_label(entries), z, 0).sum(1)
+            weighted += z @ self.class_weight[entries]
+        return _Stats(lse - picked, lse * self.class_weight.sum() - weighted, lse, lse - expected)
+
+    def gradients(self, stats: _Stats, needs: Sequence[bool], factors: Sequence[Any]) -> list[Any]:
+        """Of the sum of nll, smooth, logsumexp, its square and entropy, each times its factor."""
+        nll, smooth, plain, squared, entropy = (np.reshape(each, (-1, 1)) for each in factors)
+        lse, head = stats.logsumexp[:, None], self.head
+        of_p = nll + smooth * self.class_weight.sum() + plain + 2 * squared * lse
+        to_rows = np.zeros(self.rows.shape, np.float32 if self.hidden is None else float)
+        to_weight, to_bias = [], []
+        for entries, weight, z, slope in self.blocks():
+            p = np.exp(z - lse)
+            surprise = np.where(p > 0, z - lse + stats.entropy[:, None], 0)
+            to_z = p * (of_p - entropy * surprise) - nll * self._is_label(entries)
+            to_z = slope * (to_z - smooth * self.class_weight[entries])
+            if weight is None:
+                to_rows[:, entries] = to_z
+            else:
+                to_rows += to_z @ weight
+                to_weight.append((to_z.T @ self.hidden).astype(np.float32) if needs[1] else None)
+                to_bias.append(to_z.sum(0))
+        found = [self.for_every_token(to_rows).reshape(head.input.shape) if needs[0] else None]
+        found += [
+            np.concatenate(x) if need else None
+            for x, need in zip((to_weight, to_bias), needs[1:], strict=True)
+        ]
+        return [None if each is None else self.with_tolerance(each) for each in found]
+
+    def for_every_token(self, values: Array) -> Array:
+        result = np.zeros((len(self.live), *values.shape[1:]), values.dtype)
+        result[self.live] = values
+        return result
+
+    def with_tolerance(self, values: Array) -> Value:
+        """The accuracy that suregrad promises is relative to a whole gradient."""
+        now = PRECISIONS.get(self.head.round_to, precision())
+        unit = max(4 * (now.unit + precision().product), 1e-3)
+        return Value(values, float(unit * np.abs(values).max(initial=0) + now.tiny))
+
+    def statistic(self, values: Array, size: Any) -> Value:
+        return Value(values, (1e-4 + precision().product) * (np.abs(values) + size))
+
+
+def _shifted(x: Array, shift: int, fill: float) -> Array:
+    result = np.full(x.shape, fill, x.dtype)
+    if shift:
+        result[..., :-shift] = x[..., shift:]
+    return (result if shift else x).reshape(-1)
+
+
+def _labels(options: Any) -> Array:
+    target = options.target.value
+    return _shifted(np.where(target == options.ignore_index, -1, target), options.shift, -1)
+
+
+def _operator(name: str) -> Any:
+    def whole(given: Any) -> list[Split]:
+        return [Split({}, dict.fromkeys(range(9), ()), light=range(len(given.args)), bounded=True)]
+
+    return rule(f"suregrad::{name}", whole, product="matmul")
+
+
+@_operator("loss")
+def _loss(*arguments: Any) -> dict[int, Any]:
+    head: Any = Head(*arguments[:HEAD_LENGTH])
+    options: Any = loss_operator.Options(*arguments[HEAD_LENGTH:])
+    problem = _Problem(head, _labels(options))
+    factor = np.ones(len(problem.labels))
+    if options.token_weight is not None:
+        factor = _shifted(options.token_weight.value, options.shift, 0)[problem.live] * 1.0
+    label_weight = problem.class_weight[problem.labels]
+    if options.reduction == "mean":
+        divisor = (
+            (factor * label_weight).sum() if options.divisor is None else options.divisor.value
+        )
+        factor = factor / divisor if divisor else factor * 0
+    stats, smoothing = problem.stats(), options.label_smoothing
+    factors = factor * label_weight * (1 - smoothing), factor * smoothing / head.vocab
+    losses = factors[0] * stats.nll + factor * options.z_loss * stats.logsumexp**2
+    losses = problem.for_every_token(losses + (factors[1] * stats.smooth if smoothing else 0))
+    sizes = problem.for_every_token(
+        np.abs(factor * (label_weight + 1) * (1 + abs(stats.logsumexp)))
+    )
+    if options.reduction != "none":
+        losses, sizes = losses.sum(), sizes.sum()
+    found = {0: problem.statistic(losses, sizes)}
+    if options.schedule == schedule.EARLY:
+        early = problem.gradients(stats, options.needs, (*factors, 0, factor * options.z_loss, 0))
+        found.update(enumerate(early, start=6))
+    return found
+
+
+@_operator("token_stats")
+def _token_stats(*arguments: Any) -> list[Value]:
+    options = stats_operator.Options(*arguments[HEAD_LENGTH:])
+    problem = _Problem(Head(*arguments[:HEAD_LENGTH]), _labels(options))
+    stats = problem.stats()
+    found = [problem.for_every_token(x) for x in (-stats.nll, stats.entropy, stats.logsumexp)]
+    return [problem.statistic(each, 1 + np.abs(found[2])) for each in found]
+
+
+@_operator("gradients")
+def _gradients(*arguments: Any) -> list[Any]:
+    needs, labels, _, _, *coefficients = arguments[HEAD_LENGTH:]
+    problem = _Problem(Head(*arguments[:HEAD_LENGTH]), labels.value)
+    factors = [
+        0 if x is None else x.broadcast_to(labels.shape).value[problem.live] for x in coefficients
+    ]
+    return problem.gradients(problem.stats(), needs, factors)

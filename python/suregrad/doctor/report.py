@@ -1,0 +1,125 @@
+"""What the doctor found, for programs, terminals and logs."""
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass, field
+
+from suregrad.errors import PreflightError
+from suregrad.text import counted, listed, printable
+
+ERROR, WARNING = "error", "warning"
+CURES, DOES_NOT_CURE = "cures it", "does not cure it"
+_WIDTH = 100
+
+
+@dataclass
+class Finding:
+    """One cause of trouble.
+
+    Attributes:
+        kind: Such as ``"wrong_result"`` or ``"zero_gradient"``.
+        severity: ``"error"`` or ``"warning"``.
+        parameters: The names of those that are affected.
+        op: An operation such as ``"aten.mm.default"``, or the name of a custom Function's node.
+        module: As in ``named_modules()``, so ``""`` is the model itself.
+        phase: ``"forward"``, ``"backward"`` or ``"optimizer"``.
+        inputs: The dtype, shape, strides and device of each of the operation's tensors.
+        source: The line that called the operation, and then your own line that led there.
+        cures: What was tried, and what came of it.
+        reproducer: The path of the script that was saved.
+    """
+
+    kind: str
+    severity: str
+    message: str
+    fix: str
+    parameters: list[str] = field(default_factory=list)
+    op: str | None = None
+    module: str | None = None
+    phase: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    source: list[str] = field(default_factory=list)
+    cures: dict[str, str] = field(default_factory=dict)
+    reproducer: str | None = None
+
+    def __str__(self) -> str:
+        place = [
+            self.phase or "",
+            "" if self.module is None else f"in {self.module or 'the model'}",
+        ]
+        details = {
+            "operation": [self.op or ""],
+            "where": [", ".join(filter(None, place))],
+            "inputs": self.inputs,
+            "source": self.source,
+            "parameters": [listed(self.parameters)],
+            "tried": [f"{name} {outcome}" for name, outcome in self.cures.items()],
+            "saved": [self.reproducer or ""],
+            "fix": [self.fix],
+        }
+        lines = [_paragraph("", f"{self.severity}: {self.kind}"), _paragraph("  ", self.message)]
+        for label, texts in details.items():
+            for number, text in enumerate(filter(None, texts)):
+                lines.append(_paragraph(f"  {'' if number else label:<12}", text))
+        return "\n".join(lines)
+
+
+def _paragraph(label: str, text: str) -> str:
+    """Names and paths are never broken, so that they can be searched for and copied."""
+    indents = {"initial_indent": label, "subsequent_indent": " " * len(label)}
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        break_long_words=False,
+        break_on_hyphens=False,
+        **indents,  # type: ignore[arg-type]
+    )
+
+
+@dataclass
+class Report:
+    """The result of a check.
+
+    Attributes:
+        findings: The root cause comes first.
+        unchecked: What could not be verified, and why.
+        verified: How many things of each kind were checked, such as ``{"operation": 1200}``.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    verified: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == ERROR]
+
+    @property
+    def ok(self) -> bool:
+        """Something was verified, and no finding is an error."""
+        return any(self.verified.values()) and not self.errors
+
+    def raise_on_error(self) -> None:
+        """Raises `PreflightError` unless the report is ok."""
+        if not self.ok:
+            raise PreflightError(self)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": 1, "ok": self.ok, **dataclasses.asdict(self)}, indent=2)
+
+    def _headline(self) -> str:
+        errors, warnings = len(self.errors), len(self.findings) - len(self.errors)
+        found = counted(errors, "error") if errors else "no error"
+        found += f" and {counted(warnings, 'warning')}" if warnings else ""
+        checked = [counted(number, noun) for noun, number in self.verified.items() if number]
+        if not checked and not self.findings:
+            return "suregrad could verify nothing."
+        return f"suregrad found {found}." + (f" It checked {listed(checked)}." if checked else "")
+
+    def __str__(self) -> str:
+        parts = [_paragraph("", self._headline()), *map(str, self.findings)]
+        if self.unchecked:
+            lines = [_paragraph("  - ", text) for text in self.unchecked]
+            parts.append("\n".join(["Not checked:", *lines]))
+        return "\n\n".join(parts)
