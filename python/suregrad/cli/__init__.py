@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from suregrad.cli import bench
+from suregrad.cli import bench, doctor, info
+from suregrad.text import printable
 from suregrad.version import __version__
 
 
@@ -14,13 +15,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"suregrad {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    doctor.add_commands(commands)
     bench.add_command(commands)
+    info.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)
     except KeyboardInterrupt:
         return 130
     except (ValueError, TypeError, MemoryError, RuntimeError, OSError) as error:
-        print(f"suregrad: {error}", file=sys.stderr)
+        print(f"suregrad: {printable(str(error))}", file=sys.stderr)
         return 2
     return status

@@ -4,9 +4,6 @@ import argparse
 import dataclasses
 import json
 import math
-import platform
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,28 +16,17 @@ from suregrad import backends
 from suregrad.bench import contenders
 from suregrad.bench.run import Result, Settings, run
 from suregrad.bench.workloads import DTYPES, WORKLOADS, Workload
+from suregrad.cli.common import bounded, command, processor_name, usable_device
 from suregrad.version import __version__
 
 _SHAPE_FIELDS = [field.name for field in dataclasses.fields(Workload) if field.name != "name"]
 
 
-def _bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value < high:
-            limit = f" and below {high}" if high < math.inf else ""
-            raise argparse.ArgumentTypeError(f"{text} must be at least {low}{limit}")
-        return value
-
-    parse.__name__ = kind.__name__
-    return parse
-
-
 def add_command(commands: Any) -> None:
-    summary = "Time and measure the loss beside PyTorch on this machine."
-    parser = commands.add_parser("bench", help=summary, description=summary)
-    parser.set_defaults(run=_main)
-    count = _bounded(int, 1)
+    parser = command(
+        commands, "bench", "Time and measure the loss beside PyTorch on this machine.", _main
+    )
+    count = bounded(int, 1)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)} (default: all)")
     add("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
@@ -49,7 +35,6 @@ def add_command(commands: Any) -> None:
     add("--device", default="cpu")
     add("--backend", choices=backends.NAMES, default="auto")
     add("--memory-budget", type=count, metavar="BYTES")
-    add("--json", action="store_true", help="print one JSON document")
     add = parser.add_argument_group(
         "your own shape", "These change the workloads that are named, or else smol-fp32."
     ).add_argument
@@ -57,13 +42,11 @@ def add_command(commands: Any) -> None:
     add("--hidden", type=count, metavar="D")
     add("--vocab", type=count, metavar="V")
     add("--dtype", choices=DTYPES)
-    add(
-        "--ignored", type=_bounded(float, 0, 1), metavar="SHARE", help="of the tokens, such as 0.75"
-    )
+    add("--ignored", type=bounded(float, 0, 1), metavar="SHARE", help="of the tokens, such as 0.75")
     add("--frozen", action="store_true", default=None, help="the head needs no gradient")
     add("--reduction", choices=("mean", "sum", "none"))
-    add("--softcap", type=_bounded(float, 0))
-    add("--spread", type=_bounded(float, 0), help="the logits' standard deviation (default: 2)")
+    add("--softcap", type=bounded(float, 0))
+    add("--spread", type=bounded(float, 0), help="the logits' standard deviation (default: 2)")
 
 
 def _workloads(options: argparse.Namespace) -> list[Workload]:
@@ -77,22 +60,6 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
         return [WORKLOADS[name] for name in options.workloads or WORKLOADS]
     bases = options.workloads or ["smol-fp32"]
     return [dataclasses.replace(WORKLOADS[name], name="custom", **changes) for name in bases]
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
-
-
-def _processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
 
 
 def _table(result: Result) -> Table:
@@ -138,11 +105,11 @@ def _main(options: argparse.Namespace) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     loss_options = {"backend": options.backend, "memory_budget": options.memory_budget}
-    settings = Settings(options.repeats, options.peers, _device(options.device), loss_options)
+    settings = Settings(options.repeats, options.peers, usable_device(options.device), loss_options)
     machine = {
         "suregrad": __version__,
         "torch": torch.__version__,
-        "processor": _processor(settings.device),
+        "processor": processor_name(settings.device),
         "isa": backends.backend_info()["isa"],
         "threads": torch.get_num_threads(),
     }

@@ -53,11 +53,9 @@ def idle_branches(subject: Subject, is_alive: Callable[[Tensor], bool]) -> dict[
 def has_router(subject: Subject, branch: Branch, routers: set[nn.Module]) -> bool:
     """Whether a module beside the container, or just above it, made a choice in forward."""
     near = list(ancestors(branch.container))[:2]
-    for name in map(subject.name_of, routers):
-        if name is not None and not name.startswith(branch.container + "."):
-            if name in near or any(each in near for each in list(ancestors(name))[:1]):
-                return True
-    return False
+    names = [name for name in map(subject.name_of, routers) if name is not None]
+    outside = (name for name in names if not name.startswith(branch.container + "."))
+    return any(name in near or name.rpartition(".")[0] in near for name in outside)
 
 
 def is_optional(subject: Subject, name: str, ran: set[nn.Module]) -> bool:

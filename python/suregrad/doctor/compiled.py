@@ -18,6 +18,10 @@ from suregrad.doctor.steps import Setting, Steps
 from suregrad.doctor.subject import owner_of
 from suregrad.text import counted
 
+FIX = (
+    "Leave this part uncompiled with torch.compiler.disable, or change the version of torch. "
+    'If torch.compile(backend="aot_eager") is right, the fault is in code generation.'
+)
 _SAMPLE = 4096
 _LOSS = ""  # no parameter has this name
 _NOISE_RUNS, _NOISE_MARGIN = 3, 4.0
@@ -151,12 +155,8 @@ class Comparison:
                 f"{compiled[last].norm:.4g} for {eager[last].norm:.4g}, and is "
                 f"{eager[last].distance(compiled[last]):.3g} away."
             )
-        fix = (
-            "Leave this part uncompiled with torch.compiler.disable, or change the version of torch. "
-            'If torch.compile(backend="aot_eager") is right, the fault is in code generation.'
-        )
         return Finding(
-            "compile_mismatch", ERROR, message, fix, gradients, module=module, phase=phase
+            "compile_mismatch", ERROR, message, FIX, gradients, module=module, phase=phase
         )
 
     @contextlib.contextmanager
@@ -186,10 +186,11 @@ class Comparison:
             with (
                 self._steps.afresh("looking for the first module that differs", self._setting),
                 self._recording(sizes),
-            ):
+                mode(),
                 # Whatever the step or the compiler then raises, the outputs so far still tell.
-                with mode(), contextlib.suppress(Exception):
-                    self._steps.take()
+                contextlib.suppress(Exception),
+            ):
+                self._steps.take()
             runs.append({})
             for name, size in sizes:
                 runs[-1].setdefault(name, float(size))

@@ -60,7 +60,8 @@ class Observer:
         self.after_overflow: Callable[[], None] = lambda: None
 
         self.watch.on_overflow = self._on_overflow
-        self._overflowed = False
+        self._patches = contextlib.ExitStack()
+        self._overflowed = self._retired = False
         self._stepping: list[Optimizer] = []
         self._probes: dict[Tensor, updates.Probe] = {}
         self._first_probes: dict[Tensor, updates.Probe] = {}
@@ -69,14 +70,20 @@ class Observer:
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         with (
-            torch_private.without_compiler(),
-            FunctionWatch(self.watch).watching(),
-            around_backward(self._before_backward, self._after_backward),
             register_optimizer_step_pre_hook(self._pre_step),
             register_optimizer_step_post_hook(self._post_step),
-            self.watch,
+            self._patches as patches,
         ):
+            patches.enter_context(torch_private.without_compiler())
+            patches.enter_context(FunctionWatch(self.watch).watching())
+            patches.enter_context(around_backward(self._before_backward, self._after_backward))
+            patches.enter_context(self.watch)
             yield
+
+    def retire(self) -> None:
+        """Stops early. The step hooks stay, idle, because an optimizer may be running them."""
+        self._patches.close()
+        self._retired = True
 
     def _arrive(self, reached: str, tensors: Sequence[Tensor], parameters: list[Tensor]) -> None:
         marks = [self.watch.provenance.non_finite_in(host.local(tensor)) for tensor in tensors]
@@ -159,7 +166,7 @@ class Observer:
 
     def _pre_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.append(optimizer)
-        if len(self._stepping) > 1 or self._overflowed:
+        if len(self._stepping) > 1 or self._overflowed or self._retired:
             return
         self.subject.add_optimizer(optimizer)
         self.watch.locator.optimizing = True
@@ -178,7 +185,7 @@ class Observer:
 
     def _post_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.pop()
-        if self._stepping or self._overflowed:
+        if self._stepping or self._overflowed or self._retired:
             return
         members = [parameter for _, parameter in grouped(optimizer)]
         with torch_private.unobserved():

@@ -110,6 +110,10 @@ class Snapshot:
         with torch_private.unobserved():
             self._add(value)
 
+    def add_shallow(self, container: Any) -> None:
+        """Covers which objects a container holds, but not what is inside them."""
+        self._containers.append((container, _contents(container)))
+
     def _add(self, value: Any) -> None:
         kinds = Tensor, torch.Generator, dict, list, set, deque, tuple
         if not isinstance(value, kinds) or id(value) in self._seen:

@@ -64,10 +64,13 @@ class Subject:
             if self._names.setdefault(id(module), name) == name:
                 self.modules[name] = module
         for name, parameter in model.named_parameters(prefix=prefix):
-            if self._names.setdefault(id(parameter), name) == name:
-                self.parameters[name] = parameter
-                with torch_private.unobserved():
-                    self._owners[memory_of(host.local(parameter))] = parameter
+            self.add_parameter(name, parameter)
+
+    def add_parameter(self, name: str, parameter: Tensor) -> None:
+        if self._names.setdefault(id(parameter), name) == name:
+            self.parameters[name] = parameter
+            with torch_private.unobserved():
+                self._owners[memory_of(host.local(parameter))] = parameter
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:

@@ -102,8 +102,8 @@ def _register(name: str, backward: bool) -> None:
             sampled = row or column
             assert sampled is not None
             labels: dict[str, Labels] = {"attn_mask": [batch, heads, row, column]}
-            labels.update(dict.fromkeys(("query", "grad_out", "out"), [batch, heads, row, None]))
-            labels.update(dict.fromkeys(("key", "value"), [batch, heads, column, None]))
+            labels.update(dict.fromkeys(("query", "grad_out", "out"), (batch, heads, row, None)))
+            labels.update(dict.fromkeys(("key", "value"), (batch, heads, column, None)))
             if backward:
                 labels["logsumexp"] = [batch, heads, *[None] * (given["logsumexp"].ndim - 2)]
             keys: dict[Key, Labels] = {names.index(n): x for n, x in labels.items() if n in names}

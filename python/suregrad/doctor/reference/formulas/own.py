@@ -94,7 +94,7 @@ class _Problem:
         lse, head = stats.logsumexp[:, None], self.head
         of_p = nll + smooth * self.class_weight.sum() + plain + 2 * squared * lse
         to_rows = np.zeros(self.rows.shape, np.float32 if self.hidden is None else float)
-        to_weight, to_bias = [], []
+        to_weight, to_bias, terms = [], [], np.zeros(3)
         for entries, weight, z, slope in self.blocks():
             p = np.exp(z - lse)
             surprise = np.where(p > 0, z - lse + stats.entropy[:, None], 0)
@@ -103,6 +103,8 @@ class _Problem:
             if weight is None:
                 to_rows[:, entries] = to_z
             else:
+                sizes = [np.abs(each).max(initial=0) for each in (to_z, weight, self.hidden)]
+                terms = np.maximum(terms, sizes[0] * np.array([*sizes[1:], 1]))
                 to_rows += to_z @ weight
                 to_weight.append((to_z.T @ self.hidden).astype(np.float32) if needs[1] else None)
                 to_bias.append(to_z.sum(0))
@@ -111,18 +113,19 @@ class _Problem:
             np.concatenate(x) if need else None
             for x, need in zip((to_weight, to_bias), needs[1:], strict=True)
         ]
-        return [None if each is None else self.with_tolerance(each) for each in found]
+        pairs = zip(found, terms, strict=True)
+        return [None if x is None else self.with_tolerance(x, term) for x, term in pairs]
 
     def for_every_token(self, values: Array) -> Array:
         result = np.zeros((len(self.live), *values.shape[1:]), values.dtype)
         result[self.live] = values
         return result
 
-    def with_tolerance(self, values: Array) -> Value:
-        """The accuracy that suregrad promises is relative to a whole gradient."""
+    def with_tolerance(self, values: Array, term: float) -> Value:
+        """Relative to the whole gradient, or to the largest `term` of its sums if those cancel."""
         now = PRECISIONS.get(self.head.round_to, precision())
         unit = max(4 * (now.unit + precision().product), 1e-3)
-        return Value(values, float(unit * np.abs(values).max(initial=0) + now.tiny))
+        return Value(values, float(unit * np.abs(values).max(initial=0) + now.unit * term + now.tiny))
 
     def statistic(self, values: Array, size: Any) -> Value:
         return Value(values, (1e-4 + precision().product) * (np.abs(values) + size))
