@@ -44,8 +44,12 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def train(fused: FusedLoss, examples: list[Example], options: argparse.Namespace) -> list[float]:
-    optimizer = torch.optim.AdamW(compare.trainable(fused.model), lr=options.learning_rate)
+def train(
+    fused: FusedLoss,
+    optimizer: torch.optim.Optimizer,
+    examples: list[Example],
+    options: argparse.Namespace,
+) -> list[float]:
     stream = itertools.cycle(examples)
     losses: list[float] = []
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
@@ -119,11 +123,17 @@ def run(options: argparse.Namespace) -> int:
         console.print(f"{cut} of the records are over {max_length} tokens, and are cut to fit.")
     batch = collate(examples[: options.batch_size])
     fused = FusedLoss(model.eval(), batch)
+    optimizer = torch.optim.AdamW(compare.trainable(model), lr=options.learning_rate)
+    console.print("\nPre-flight", style="bold")
+    report = suregrad.diagnose(model, lambda: fused(batch), optimizer)
+    console.print(str(report))
+    if not report.ok:
+        return 1
     if not show_agreement(fused, batch):
         console.print("The two do not agree, so training would mean nothing.", style="red")
         return 1
     console.print("\nTraining", style="bold")
-    losses = train(fused, examples, options)
+    losses = train(fused, optimizer, examples, options)
     console.print(f"  The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
     show_costs(fused, batch)
     return 0 if math.isfinite(losses[-1]) else 1

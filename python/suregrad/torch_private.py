@@ -58,6 +58,9 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
 
 def schema(operation: Any) -> Any:
     """None for a higher-order operator."""
@@ -132,7 +135,7 @@ def running_node() -> Any:
 
 def latest_node_number() -> int:
     """Each thread numbers the autograd nodes that it makes."""
-    return int(torch._C._autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def node_number(node: Any) -> int:

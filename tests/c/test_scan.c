@@ -99,7 +99,8 @@ static void any_strides(void **state) {
     for (int dtype = 0; dtype < COUNT(DTYPES); dtype++) {
         const sg_tensor base = random_tensor(DTYPES[dtype], 60, 70, 1.0);
         const sg_tensor other = random_tensor(SG_FLOAT32, 30, 20, 1.0);
-        const int64_t strides[][2] = {{70, 1}, {1, 70}, {1, 30}, {140, 3}, {0, 1}, {1, 0}, {-70, -1}};
+        const int64_t strides[][2] = {{70, 1}, {1, 70}, {1, 30},  {140, 3},
+                                      {0, 1},  {1, 0},  {-70, -1}};
         for (int layout = 0; layout < COUNT(strides); layout++) {
             sg_tensor view = sg_matrix(base.data, DTYPES[dtype], 30, 20);
             memcpy(view.strides, strides[layout], sizeof strides[layout]);

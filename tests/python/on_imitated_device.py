@@ -58,9 +58,24 @@ def forward_transfers_once_and_backward_never():
         ]
 
 
+def the_doctor_names_the_kernel_and_the_cpu_cures_it():
+    model = torch.nn.Linear(8, 5).to(DEVICE)
+    x, y = torch.randn(6, 8).to(DEVICE), torch.randint(5, (6,)).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    suregrad.preflight(model, lambda: F.cross_entropy(model(x), y), optimizer)
+    report = suregrad.diagnose(
+        model, lambda: F.cross_entropy(model(x), y, reduction="none").mean(), optimizer
+    )
+    (finding,) = report.findings
+    assert finding.op == "aten.nll_loss_backward.default"
+    assert finding.cures == {"the CPU": "cures it"}, finding.cures
+    assert model.weight.device == DEVICE
+
+
 torch.manual_seed(0)
 the_device_is_faulty()
 check_the_weighted_answer_loss(RUNNER)
 every_option_works()
 forward_transfers_once_and_backward_never()
+the_doctor_names_the_kernel_and_the_cpu_cures_it()
 print("all checks ran")

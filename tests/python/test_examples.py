@@ -8,11 +8,13 @@ import torch
 import transformers
 
 import dpo
+import silent_failures
 from finetune import __main__ as demo
 from finetune import compare, models
 from finetune.batches import collate, tokenize
 from finetune.losses import FusedLoss
 from finetune.records import DataError, Record, read_records
+from support import run_python
 
 LINES = [
     json.dumps({"input_text": "café\u2028[bold]", "output_json": {"a": "é"}}, ensure_ascii=False),
@@ -115,6 +117,7 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
     printed = capsys.readouterr().out
     for words in (
         "no network",
+        "suregrad found no error",
         "randomly initialised",
         "log_softmax + gather",
         "loss alone",
@@ -134,3 +137,16 @@ def test_dpo_learns_the_preferences():
     losses = dpo.main(steps=8)
     assert losses[0] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-4)
     assert losses[-1] < 0.5 * losses[0]
+
+
+def test_the_three_silent_failures_are_caught():
+    printed = run_python(silent_failures.__file__).stdout
+    kinds = re.findall(r"^error: (\w+)", printed, re.MULTILINE)
+    assert kinds == ["wrong_result", "wrong_result", "compile_mismatch"]
+    for words in (
+        "operation   aten.nll_loss_backward.default",
+        "parameters  0.kernel and 0.recurrent_kernel",
+        "no compile cures it",
+        "float32 does not cure it",
+    ):
+        assert words in printed

@@ -1,4 +1,4 @@
-"""Recognises parts of a model that a healthy step may leave out, such as an expert with no tokens."""
+"""Recognises parts of a model that a healthy step may leave out, such as an idle expert."""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Reads the tensors of safetensors files, `torch.save` files and folders of either, piece by piece."""
+"""Reads safetensors files, `torch.save` files and folders of either, a piece at a time."""
 
 import itertools
 import json
@@ -49,7 +49,7 @@ class _Mapped(NamedTuple):
 
 def _map_safetensors(path: Path) -> _Mapped:
     try:
-        file = safetensors.safe_open(path, "pt")
+        file: Any = safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError as error:
         raise CheckpointError(
             f"{path} is a truncated or damaged safetensors file: {error}"
@@ -57,11 +57,11 @@ def _map_safetensors(path: Path) -> _Mapped:
     return _Mapped(file.keys(), file.get_tensor)
 
 
-def _map_torch(path: Path, zipped: bool) -> _Mapped:
+def _map_torch(path: Path) -> _Mapped:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            loaded = torch.load(path, "cpu", weights_only=True, mmap=zipped)
+            loaded = torch.load(path, "cpu", weights_only=True, mmap=True)
     except Exception as error:  # torch passes on whatever its zip reader and unpickler raise
         found = re.search(r"GLOBAL (\S+)|Unsupported class (\S+)", str(error))
         if found and isinstance(error, pickle.UnpicklingError):
@@ -70,7 +70,8 @@ def _map_torch(path: Path, zipped: bool) -> _Mapped:
                 "code. Save the state_dict alone, or use safetensors."
             ) from None
         raise CheckpointError(
-            f"{path} is truncated or damaged, or was not written by torch.save ({first_line(error)[:160]})"
+            f"{path} is truncated or damaged, or was not written by torch.save "
+            f"({first_line(error)[:160]})"
         ) from None
     tensors: dict[str, Tensor] = {}
     for name, tensor in _tensors_in(loaded, "", frozenset()):
@@ -86,21 +87,21 @@ class _File:
         with path.open("rb") as stream:
             start = stream.read(64)
         self._safetensors = start[8:9] == b"{" and start[5:8] == bytes(3)
-        self.mappable = self._safetensors or start.startswith(b"PK")
         if start.startswith(b"version https://git-lfs"):
             raise CheckpointError(
                 f"{path} is a Git LFS pointer, not the weights. Run git lfs pull."
             )
-        if not self.mappable and _LEGACY_MAGIC not in start:
+        if _LEGACY_MAGIC in start:
+            raise CheckpointError(
+                f"{path} has the format of torch 1.5 and older, which cannot be opened safely. If "
+                "you trust it, load it and save it again."
+            )
+        if not (self._safetensors or start.startswith(b"PK")):
             what = "is neither a safetensors file nor a torch.save file" if start else "is empty"
             raise CheckpointError(f"{path} {what}.")
 
     def map(self) -> _Mapped:
-        return (
-            _map_safetensors(self.path)
-            if self._safetensors
-            else _map_torch(self.path, self.mappable)
-        )
+        return _map_safetensors(self.path) if self._safetensors else _map_torch(self.path)
 
 
 def _listed_in(index: Path) -> dict[str, Path]:
@@ -169,7 +170,7 @@ class Checkpoint:
             raise CheckpointError(f"{path} holds no tensor.")
 
     def _mapped(self, file: _File) -> _Mapped:
-        stale = file.mappable and self._bytes_read > _REMAP_BYTES
+        stale = self._bytes_read > _REMAP_BYTES
         if self._open is None or self._open[0] is not file or stale:
             self._open, self._bytes_read = None, 0
             self._open = file, file.map()

@@ -65,7 +65,7 @@ class Comparison:
 
     def _read(self, losses: list[Tensor]) -> Pass:
         loss = host.local(losses[0])
-        # Under a GradScaler the two sides may have other scales, which dividing by the loss cancels.
+        # Under a GradScaler the two sides may differ in scale. Dividing by the loss cancels that.
         divisor = (scan.scan(loss).norm or 1.0) if self._scaled else 1.0
         found = {_LOSS: _sketch(loss, loss.numel(), divisor)}
         for name, parameter in self._steps.model.named_parameters():

@@ -18,7 +18,7 @@ from suregrad.patching import patched
 FLOAT32, MATH_ATTENTION, NO_COMPILE, CPU = "float32", "math attention", "no compile", "the CPU"
 HOW = {
     FLOAT32: "train in float32",
-    MATH_ATTENTION: 'use math attention: torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or attn_implementation="eager"',
+    MATH_ATTENTION: 'use math attention: sdpa_kernel(SDPBackend.MATH), or attn_implementation="eager"',
     NO_COMPILE: "do not use torch.compile",
     CPU: "run on the CPU",
 }
@@ -52,17 +52,17 @@ class _Converting(TorchFunctionMode):
         super().__init__()
         self._convert, self._methods, self._replaced = convert, methods, replaced
 
-    def _argument(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(map(self._argument, value))
+            return type(value)(map(self.argument, value))
         return self._replaced[id(value)][1] if id(value) in self._replaced else self._convert(value)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         function = self._methods.get(function, function)
-        kwargs = {name: self._argument(value) for name, value in (kwargs or {}).items()}
-        return function(*self._argument(args), **kwargs)
+        kwargs = {name: self.argument(value) for name, value in (kwargs or {}).items()}
+        return function(*self.argument(args), **kwargs)
 
 
 def _replace_tensors(steps: Steps, convert: Callable[[Any], Any]) -> dict[int, Any]:
@@ -103,8 +103,14 @@ def _converted(
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise NotImplementedError("a distributed model cannot be converted")
     replaced = _replace_tensors(steps, convert)
+    converting = _Converting(convert, methods, replaced)
+
+    def convert_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return converting.argument(args), {k: converting.argument(v) for k, v in kwargs.items()}
+
     # The compiler would trace the mode, and so compile another program than the faulty one.
-    with contextlib.nullcontext() if compiled else _Converting(convert, methods, replaced):
+    hook = torch_private.opaque_to_compiler(convert_inputs)
+    with steps.model.register_forward_pre_hook(hook, with_kwargs=True) if compiled else converting:
         yield
 
 

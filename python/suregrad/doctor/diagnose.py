@@ -52,7 +52,10 @@ class _Examination:
 
     def _is_done(self) -> bool:
         observer = self.observer
-        if self.evidence.has_numeric_error or not self.evidence.backward_passes:
+        failed = (
+            observer.has_failed if self._steps.drives_itself else self.evidence.has_numeric_error
+        )
+        if failed or not self.evidence.backward_passes:
             return True
         if self.calls < self._count or 0 < self.evidence.overflows < MOST_OVERFLOWS:
             return False
@@ -69,7 +72,9 @@ class _Examination:
             self._steps.progress.stage = f"{stage}, step {self.calls}"
             self.observer.watch.locator.optimizing = False
             self._steps.take()
-            self.observer.read_gradients(self.observer.subject.trainable)
+            # These may have been given a gradient by hand, without a backward pass.
+            trainable, history = self.observer.subject.trainable, self.evidence.history
+            self.observer.read_gradients([x for x in trainable if not history(x).had_gradient])
             if self._is_done():
                 return
 
@@ -136,7 +141,8 @@ def diagnose(
     check_count("steps", steps)
     if not callable(step):
         raise TypeError(
-            f"step is a {type(step).__name__}, but must be a function, such as lambda: model(**batch).loss."
+            f"step is a {type(step).__name__}, but must be a function, such as lambda: "
+            "model(**batch).loss."
         )
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
     with Progress() as progress:

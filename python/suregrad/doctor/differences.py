@@ -99,7 +99,7 @@ class Prober:
         verdicts = []
         for large, small in itertools.pairwise(ladder):
             change = large.terms - small.terms
-            if not _norm(change) <= 0.4 * _norm(small.terms):
+            if not _norm(change) < 0.4 * _norm(small.terms):
                 continue
             noise = 3 * (_doubt(change) + _doubt(small.bend) + small.rounding)
             tolerance = noise + share * (abs(small.claimed) + small.spread)

@@ -1,4 +1,4 @@
-"""Watches custom autograd Functions at their nodes, because their kernels may bypass the dispatcher."""
+"""Watches custom autograd Functions at their nodes: their kernels may bypass the dispatcher."""
 
 import contextlib
 import functools
@@ -163,7 +163,8 @@ class _Call:
         if all(each.all_zero for each in summaries) or not all(each.finite for each in summaries):
             return None
         outputs = recording.rerun(list(kept), -1, None)
-        dtypes = {x.dtype for x in (*recording.args, *recording.outputs) if _is_float(x)}
+        held: list[Any] = [*recording.args, *recording.outputs]
+        dtypes = {x.dtype for x in held if _is_float(x)}
         dtypes |= {recording.autocast[1]} if recording.autocast else set()
         for again, (_, output) in zip(outputs, kept.values(), strict=True):
             found = scan.scan(output, torch.from_numpy(again))
@@ -205,7 +206,7 @@ class _Call:
     def _report(self, recording: _Recording, wrong: Sequence[Any], site: Site) -> None:
         position, found, returned, nonzero = wrong[0]
         x = recording.args[position]
-        # Gradient reversal, scaling and clipping pass their input on, and mean to change its gradient.
+        # Gradient reversal and clipping pass their input on, and mean to change its gradient.
         passes_on = any(
             y is not None and y.shape == x.shape and not scan.scan(x, y).different
             for y in recording.outputs
@@ -298,7 +299,7 @@ class FunctionWatch:
             stack.enter_context(patched(function, "setup_context", staticmethod(watched_setup)))
 
     def _note_checkpoint(self, stack: contextlib.ExitStack) -> None:
-        function = CheckpointFunction
+        function: Any = CheckpointFunction
         forward = function.forward
 
         def watched_forward(ctx: Any, *args: Any) -> Any:
@@ -313,7 +314,7 @@ class FunctionWatch:
         """Covers Functions that are defined meanwhile too."""
         with contextlib.ExitStack() as stack:
 
-            def cover(function: Any, **options: Any) -> None:
+            def cover(function: Any, /, **options: Any) -> None:
                 if places.is_foreign(function):
                     self._wrap(function, stack)
 
@@ -324,7 +325,7 @@ class FunctionWatch:
             yield
 
 
-def _subclasses_last_first(base: type) -> list[type]:
+def _subclasses_last_first(base: Any) -> list[type]:
     """A class is wrapped before its parents, so that it takes their unwrapped forward."""
     found = [
         each for child in base.__subclasses__() for each in (*_subclasses_last_first(child), child)

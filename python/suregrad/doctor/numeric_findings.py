@@ -67,11 +67,17 @@ def _non_finite_fix(arrival: Arrival) -> str:
     assert origin is not None
     half = any(each.startswith("float16") for each in origin.site.inputs)
     if origin.given:
-        return "Look for it in the batch, the loaded weights and the buffers, or for a torch.empty that is never filled."
+        return (
+            "Look for it in the batch, the loaded weights and the buffers, or for a torch.empty "
+            "that is never filled."
+        )
     if origin.site.place.function:
         return "Check this Function's kernel, or use the plain torch operations that it replaces."
     if half and origin.site.place.phase == OPTIMIZER:
-        return "Keep the weights in float32 and use torch.autocast: float16 cannot hold the optimizer's state."
+        return (
+            "Keep the weights in float32 and use torch.autocast: float16 cannot hold the "
+            "optimizer's state."
+        )
     if half and origin.what == "Inf":
         return "float16 ends at 65504. Compute this part in bfloat16 or float32."
     return (

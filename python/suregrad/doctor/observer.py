@@ -61,7 +61,7 @@ class Observer:
 
         self.watch.on_overflow = self._on_overflow
         self._patches = contextlib.ExitStack()
-        self._overflowed = self._retired = False
+        self._overflowed = self._retired = self._stepped_spoilt = False
         self._stepping: list[Optimizer] = []
         self._probes: dict[Tensor, updates.Probe] = {}
         self._first_probes: dict[Tensor, updates.Probe] = {}
@@ -154,6 +154,15 @@ class Observer:
         self._awaiting_step |= alive
         return alive
 
+    @property
+    def has_failed(self) -> bool:
+        """Between micro-batches, an Inf in the gradients may yet be a GradScaler's to handle."""
+        evidence = self.evidence
+        pending = evidence.arrival and evidence.arrival.reached == "the gradients"
+        if pending and not self._stepped_spoilt and evidence.overflows < MOST_OVERFLOWS:
+            return any(fault.certain for fault in evidence.faults.values())
+        return evidence.has_numeric_error
+
     def _on_overflow(self) -> None:
         """A GradScaler will skip this step. That is healthy until its scale is spent."""
         evidence = self.evidence
@@ -173,6 +182,7 @@ class Observer:
         members = grouped(optimizer)
         waiting = set(self._awaiting_step)
         alive = self.read_gradients([parameter for _, parameter in members])
+        self._stepped_spoilt = self.evidence.arrival is not None
         self.before_step(optimizer)
         with torch_private.unobserved():
             for group, parameter in members:

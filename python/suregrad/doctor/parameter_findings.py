@@ -121,8 +121,10 @@ class ParameterReview:
                 f"Take their use out of torch.no_grad() or inference_mode(). {_FREEZE}",
             ),
             "cut": (
-                "no gradient, although forward uses them. What they compute does not reach the loss.",
-                f"Look for .data, .item(), torch.tensor(...), an integer dtype or an unused output. {_FREEZE}",
+                "no gradient, although forward uses them. What they compute does not reach "
+                "the loss.",
+                "Look for .data, .item(), torch.tensor(...), an integer dtype or an unused "
+                f"output. {_FREEZE}",
             ),
             "unused": (
                 "no gradient, because forward never uses them.",
@@ -147,7 +149,7 @@ class ParameterReview:
                 self._add("no_gradient", group, *explanations[why], severity, source=source)
 
     def _waiting(self, parameters: list[Tensor]) -> set[Tensor]:
-        """Those whose gradient is zero only because of a zero parameter that will move, as in LoRA."""
+        """Those whose gradient is zero only because of a zero parameter that will move (LoRA)."""
         moving = set(filter(self._is_alive, self._subject.trainable))
         causes = {x: self._evidence.history(x).zeros for x in parameters}
         if self._evidence.communications and any(scan.scan(host.local(x)).all_zero for x in moving):
@@ -160,7 +162,7 @@ class ParameterReview:
         return moving & causes.keys()
 
     def _review_zeros(self, parameters: list[Tensor]) -> None:
-        waiting = self._waiting(parameters)
+        waiting = self._waiting(parameters) - set(self._root.parameters if self._root else ())
         self._leave_unchecked(
             list(waiting), "their gradient is zero until a parameter that starts at zero has moved"
         )
@@ -236,7 +238,8 @@ class ParameterReview:
         for why, group in groups.items():
             what, fix = {
                 updates.ROUNDED: (
-                    f"a nonzero gradient left them unmoved, weight decay aside (learning rate {history(group[0]).rate}).",
+                    "a nonzero gradient left them unmoved, weight decay aside (learning rate "
+                    f"{history(group[0]).rate}).",
                     updates.advice(group),
                 ),
                 updates.CLEARED: (
@@ -245,7 +248,8 @@ class ParameterReview:
                 ),
                 updates.UNSTEPPED: (
                     "they have a gradient, but optimizer.step() never ran.",
-                    "A step that returns None must call optimizer.step() itself. Or return the loss.",
+                    "A step that returns None must call optimizer.step() itself. Or return "
+                    "the loss.",
                 ),
             }[why]
             self._add("update_lost", group, what, fix, severity, phase=OPTIMIZER)

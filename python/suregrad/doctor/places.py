@@ -1,7 +1,7 @@
 """Where an operation runs: its phase, its module and the line that called it.
 
-Modules are read from the Python stack, so the model needs no hooks. An operation in backward has the
-place of the forward operation that made its autograd node.
+Modules are read from the Python stack, so the model needs no hooks. An operation in backward has
+the place of the forward operation that made its autograd node.
 """
 
 import functools

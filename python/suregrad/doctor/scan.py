@@ -67,8 +67,10 @@ def _magnitudes(values: host.Array) -> tuple[float, float]:
 
 
 def _scan_piece(values: host.Array, other: host.Array | None) -> Summary:
-    counts = (int(mask.sum()) for mask in (np.isnan(values), np.isinf(values), values == 0))
-    found = Summary(values.size, *counts, *_magnitudes(values[np.isfinite(values)]))  # type: ignore[arg-type]
+    nans, infinities, zeros = (
+        int(x.sum()) for x in (np.isnan(values), np.isinf(values), values == 0)
+    )
+    found = Summary(values.size, nans, infinities, zeros, *_magnitudes(values[np.isfinite(values)]))
     if other is None:
         return found
     errors = (values - other)[(values != other) & ~(np.isnan(values) & np.isnan(other))]

@@ -45,7 +45,7 @@ def _outermost(module: nn.Module) -> nn.Module:
         if issubclass(type(each), nn.Module) and "_modules" in vars(each)
         if any(inner is module for inner in each.modules())
     ]
-    return max(holders, key=lambda each: len(list(each.modules())), default=module)  # type: ignore[no-any-return]
+    return max(holders, key=lambda each: len(list(each.modules())), default=module)
 
 
 class _Vigil:
@@ -60,7 +60,7 @@ class _Vigil:
         self._observer.after_overflow = self._after_overflow
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._observer.observing())
-        self._armed = False
+        self._armed, self._earlier = False, live_instances(Optimizer)
         self._passes_seen = self._compiled_steps = 0
         self.report: Report | None = None
 
@@ -73,14 +73,15 @@ class _Vigil:
             self._armed = True
 
     def _find_optimizers(self) -> None:
-        for optimizer in map(unwrapped, live_instances(Optimizer)):
-            members = (
-                [x for _, x in grouped(optimizer)] if "param_groups" in vars(optimizer) else []
-            )
-            loose = [x for x in members if x.grad is not None and not self._subject.name_of(x)]
-            for tensor in loose:
-                self._subject.add_parameter(f"tensor{len(self._subject.parameters)}", tensor)
-            if any(self._subject.name_of(x) for x in members) or not self._subject.optimizers:
+        gc.collect()
+        made = [x for x in live_instances(Optimizer) if x not in self._earlier]
+        made = [x for x in map(unwrapped, made) if "param_groups" in vars(x)]
+        for optimizer in made:
+            members = [x for _, x in grouped(optimizer)]
+            for tensor in members:
+                if tensor.grad is not None and not self._subject.name_of(tensor):
+                    self._subject.add_parameter(f"tensor{len(self._subject.parameters)}", tensor)
+            if any(map(self._subject.name_of, members)) or len(made) == 1:
                 self._subject.add_optimizer(optimizer)
 
     def _wants(self, place: Place) -> bool:
@@ -96,7 +97,7 @@ class _Vigil:
             if not self._subject.optimizers:
                 self._find_optimizers()
             most = _MOST_PASSES * self._steps if self._subject.optimizers else self._steps
-            if passes >= most or (self.evidence.has_numeric_error and not self.evidence.overflows):
+            if passes >= most or self._observer.has_failed:
                 raise _Stop
         return self._armed
 
@@ -202,7 +203,7 @@ def _show_failure(error: BaseException, script: Path) -> None:
 def watch_script(
     script: Path, arguments: Sequence[str], steps: int, save_to: Folder, keep_going: bool
 ) -> Report:
-    """Stops the script after `steps` optimizer steps, or before a step that is known to be wrong."""
+    """Stops the script after `steps` optimizer steps, or before one that is known to be wrong."""
     if not script.is_file():
         raise ScriptError(f"{script} is not a file. Name the Python script that trains the model.")
     failure = None

@@ -52,7 +52,7 @@ def run(device: torch.device, dtypes: Sequence[torch.dtype], save_to: Folder = N
             watch.locator.optimizing = name.endswith(("AdamW", "SGD"))
             try:
                 with watch:
-                    _run_case(case, Problem(*size, layout, dtype, device, generator))
+                    _run_case(case, Problem(size[0], size[1], layout, dtype, device, generator))
             except Exception as error:  # an operation that the device lacks is loud enough
                 failures.setdefault((name, dtype), []).append(first_line(error))
             for op in watch.evidence.faults:

@@ -36,7 +36,7 @@ class Randomness:
 
 
 def live_instances(base: type) -> list[Any]:
-    """Every object of this class or a subclass. Each refers to its class, which the collector sees."""
+    """Every object of this class or a subclass. The collector sees each refer to its class."""
     classes = [base]
     for each in classes:
         classes += each.__subclasses__()

@@ -81,7 +81,12 @@ def can_probe(parameter: Tensor) -> bool:
 def advice(parameters: list[Tensor]) -> str:
     if any(parameter.element_size() < 4 for parameter in parameters):
         return (
-            "The updates are too small for 16-bit weights to show. Keep these parameters in float32 "
-            "and use torch.autocast, or use an optimizer with master weights or stochastic rounding."
+            "The updates are too small for 16-bit weights to show. Keep these parameters in "
+            "float32 "
+            "and use torch.autocast, or use an optimizer with master weights or stochastic "
+            "rounding."
         )
-    return "The updates are too small to change the weights. Check the learning rate and the loss's scale."
+    return (
+        "The updates are too small to change the weights. Check the learning rate and the loss's "
+        "scale."
+    )

@@ -83,7 +83,8 @@ class Watch(torch_private.DispatchMode):
             return operation(*args, **given.kwargs)
         about = operations.describe(operation)
         self._note_context(about, given, inputs, place)
-        if about.communicates or about.leaves_garbage or about.reshapes_in_place:
+        computes = not (about.communicates or about.leaves_garbage or about.reshapes_in_place)
+        if not computes or about.name == "promote_types":
             return operation(*args, **given.kwargs)
         return self._run(operation, about, given, inputs, place)
 

@@ -1,6 +1,5 @@
 """The shapes, dtypes and layouts that torch's meta kernels give, which compute nothing."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def twin(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
-def signature(argument: Any) -> Hashable:
+def signature(argument: Any) -> Any:
     """All that a kernel's choice of code is likely to depend on."""
     if isinstance(argument, Tensor):
         dense = argument.layout == torch.strided and not argument.is_nested

@@ -6,8 +6,9 @@ vector loops go wrong. Two samples are taken: a few whole rows, and a few column
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,8 @@ Key = int | str
 class Split:
     """The axes of arguments and results. Only the results that it names are checked with it."""
 
-    arguments: dict[Key, Labels]
-    results: dict[int, Labels]
+    arguments: Mapping[Any, Labels]  # by Key
+    results: Mapping[int, Labels]
     # Temporaries that outweigh the arguments: their axes, and their elements at each position.
     work: Sequence[tuple[Sequence[Axis], int]] = ()
     # Axes whose positions the formula needs, by the name of its keyword.
@@ -69,7 +70,7 @@ def select(array: Array, labels: Labels, picks: Picks) -> Array:
 
 
 def position_in_whole(
-    index: Sequence[int], shape: Sequence[int], labels: Labels, picks: Picks
+    index: Sequence[Any], shape: Sequence[int], labels: Labels, picks: Picks
 ) -> list[int]:
     whole = list(index)
     for dim, axis in enumerate(_aligned(labels, len(shape))):

@@ -284,7 +284,8 @@ def converted(x: Value, dtype: torch.dtype | None) -> Value:
     if not x.is_float:
         return x
     whole, limits = compare(np.trunc, x), torch.iinfo(dtype)
-    return whole.loosened(np.where((x.value >= limits.min) & (x.value <= limits.max), 0.0, np.inf))
+    doubt = np.where((x.value >= limits.min) & (x.value <= limits.max), 0.0, np.inf)
+    return Value(whole.value.astype(np.int64), whole.error + doubt)
 
 
 @rule("_to_copy clone lift_fresh_copy _local_scalar_dense", elementwise)

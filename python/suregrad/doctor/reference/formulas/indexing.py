@@ -9,7 +9,15 @@ import numpy as np
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, along, axes_for, rule
 from suregrad.doctor.reference.sampling import Axis, Split
-from suregrad.doctor.reference.values import Operand, Value, accumulated, lift, rounded, where
+from suregrad.doctor.reference.values import (
+    Operand,
+    Value,
+    accumulated,
+    lift,
+    precision,
+    rounded,
+    where,
+)
 
 
 def _index(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -155,6 +163,7 @@ def _masked_select(x: Value, mask: Value) -> Value:
 
 @rule("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    x = x.broadcast_to(np.broadcast_shapes(x.shape, mask.shape))
     targets = np.flatnonzero(np.broadcast_to(mask.value, x.shape))
     return scattered(x, targets, source.reshape(-1)[: len(targets)], accumulate=False)
 
@@ -172,6 +181,7 @@ def _histogram(x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Val
         raise Unverifiable("it has no float64 reference for a range that the data sets")
     inside = x.value[(x.value >= min) & (x.value <= max)]
     places = (inside - min) * bins / (max - min)
-    near_edge = np.count_nonzero((np.abs(places - np.rint(places)) < 1e-2) & (inside % 1 != 0))
+    doubt = 1e-2 + precision().unit * bins
+    near_edge = np.count_nonzero((np.abs(places - np.rint(places)) < doubt) & (inside % 1 != 0))
     counts = np.bincount(np.minimum(places.astype(np.int64), bins - 1), minlength=bins)
     return rounded(counts.astype(float) if x.is_float else counts, float(near_edge))

@@ -1,13 +1,13 @@
 """suregrad's own operators, a block of the vocabulary at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from suregrad.doctor.host import Array
-from suregrad.doctor.reference.rules import Unverifiable, rule
+from suregrad.doctor.reference.rules import Formula, Unverifiable, rule
 from suregrad.doctor.reference.sampling import Split
 from suregrad.doctor.reference.values import PRECISIONS, Value, precision
 from suregrad.losses import loss_operator, schedule, stats_operator
@@ -49,7 +49,7 @@ class _Problem:
                 "it is too large for float64; its backend passed its first-use check"
             )
         self.rows = rows
-        self.hidden = _as_rounded(rows, head.round_to) if head.linear_weight else None
+        self.hidden: Any = _as_rounded(rows, head.round_to) if head.linear_weight else None
         weights = head.class_weight
         self.class_weight = np.ones(head.vocab) if weights is None else weights.value
 
@@ -125,7 +125,9 @@ class _Problem:
         """Relative to the whole gradient, or to the largest `term` of its sums if those cancel."""
         now = PRECISIONS.get(self.head.round_to, precision())
         unit = max(4 * (now.unit + precision().product), 1e-3)
-        return Value(values, float(unit * np.abs(values).max(initial=0) + now.unit * term + now.tiny))
+        return Value(
+            values, float(unit * np.abs(values).max(initial=0) + now.unit * term + now.tiny)
+        )
 
     def statistic(self, values: Array, size: Any) -> Value:
         return Value(values, (1e-4 + precision().product) * (np.abs(values) + size))
@@ -143,7 +145,7 @@ def _labels(options: Any) -> Array:
     return _shifted(np.where(target == options.ignore_index, -1, target), options.shift, -1)
 
 
-def _operator(name: str) -> Any:
+def _operator(name: str) -> Callable[[Formula], Formula]:
     def whole(given: Any) -> list[Split]:
         return [Split({}, dict.fromkeys(range(9), ()), light=range(len(given.args)), bounded=True)]
 

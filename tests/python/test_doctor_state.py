@@ -1,0 +1,89 @@
+"""A diagnosis leaves no trace."""
+
+import contextlib
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import suregrad
+from setups import Apply, classifier, mlp, zero_nll_backward
+
+
+def everything(model, optimizer):
+    hooks = [{k: dict(v) for k, v in vars(x).items() if "hooks" in k} for x in model.modules()]
+    return copy.deepcopy(
+        {
+            "weights": model.state_dict(),
+            "gradients": [x.grad for x in model.parameters()],
+            "optimizer": optimizer.state_dict(),
+            "torch": torch.get_rng_state(),
+            "numpy": np.random.get_state()[1],
+        }
+    ), (hooks, random.getstate(), torch.autograd.backward, list(map(id, model.parameters())))
+
+
+def assert_same(a, b):
+    if isinstance(a, dict):
+        assert a.keys() == b.keys()
+        for key in a:
+            assert_same(a[key], b[key])
+    elif isinstance(a, (list, tuple)):
+        for pair in zip(a, b, strict=True):
+            assert_same(*pair)
+    elif torch.is_tensor(a):
+        assert a.dtype == b.dtype
+        assert torch.equal(a, b)
+    else:
+        assert np.array_equal(a, b)
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("ending", ["healthy", "fault", ValueError, KeyboardInterrupt])
+def test_everything_is_as_it_was(ending, warm):
+    noise = Apply(lambda x: x + random.random() + np.random.rand())
+    model, loss, optimizer = classifier(mlp(nn.BatchNorm1d(16), nn.Dropout(), noise).bfloat16())
+    model[0].register_forward_hook(lambda *given: None)
+    if warm:
+        loss().backward()
+        optimizer.step()
+    before, calls = everything(model, optimizer), []
+
+    def step():
+        calls.append(result := loss())
+        if len(calls) == 2 and not isinstance(ending, str):
+            raise ending
+        return result
+
+    context = {"healthy": contextlib.nullcontext(), "fault": zero_nll_backward()}
+    with context.get(ending) or pytest.raises(ending):
+        assert suregrad.diagnose(model, step, optimizer).ok == (ending == "healthy")
+    after = everything(model, optimizer)
+    assert_same(before[0], after[0])
+    assert before[1] == after[1]
+
+
+def test_training_afterwards_is_bitwise_the_same():
+    def train(diagnosed):
+        torch.manual_seed(0)
+        model, loss, optimizer = classifier(mlp(nn.Dropout()))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+
+        def step():
+            optimizer.zero_grad()
+            scaler.scale(loss()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+
+        if diagnosed:
+            suregrad.preflight(model, step, optimizer)
+        for _ in range(3):
+            step()
+        return model.state_dict(), scaler.state_dict()
+
+    assert_same(train(False), train(True))

@@ -1,0 +1,130 @@
+"""Trouble that starts after some healthy steps."""
+
+import pytest
+import torch
+import transformers
+
+import suregrad
+from setups import Apply, causal_lm, classifier, mlp, tokens_for, with_lora, zero_nll_backward
+from suregrad.integrations.transformers import DoctorCallback
+
+
+def train(setup, steps):
+    for _ in range(steps):
+        setup.optimizer.zero_grad()
+        setup.step().backward()
+        setup.optimizer.step()
+
+
+@pytest.fixture
+def setup():
+    return classifier(mlp(Apply(torch.tanh)))
+
+
+def stopped(setup, steps):
+    """The finding of the last of these steps, after the others have passed."""
+    train(setup, steps - 1)
+    with pytest.raises(suregrad.TrainingError) as caught:
+        train(setup, 1)
+    return caught.value.report.findings[0]
+
+
+def test_a_nan_never_reaches_the_weights(setup):
+    with suregrad.Monitor(setup.model, setup.optimizer):
+        train(setup, 4)
+        before = [x.detach().clone() for x in setup.model.parameters()]
+        setup.model[0].bias.register_hook(lambda gradient: gradient / 0)
+        finding = stopped(setup, 1)
+    assert (finding.kind, finding.parameters) == ("non_finite", ["0.bias"])
+    assert all(map(torch.equal, before, setup.model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"), [(lambda x: x * 0 + 1, "zero_gradient"), (torch.detach, "no_gradient")]
+)
+@pytest.mark.parametrize(("every", "patience"), [(1, 3), (2, 2)])
+def test_gradients_that_die(setup, function, kind, every, patience):
+    with suregrad.Monitor(setup.model, setup.optimizer, every=every, patience=patience):
+        train(setup, 4)
+        setup.model[1].function = function
+        finding = stopped(setup, every * (patience - 1) + 1)
+    assert (finding.kind, finding.parameters) == (kind, ["0.weight", "0.bias"])
+
+
+def test_a_gap_shorter_than_the_patience_is_forgiven(setup):
+    with suregrad.Monitor(setup.model, setup.optimizer):
+        for _ in range(3):
+            with zero_nll_backward():
+                train(setup, 2)
+            train(setup, 1)
+        with zero_nll_backward():
+            assert stopped(setup, 3).kind == "zero_gradient"
+
+
+def test_updates_that_get_lost(setup):
+    with suregrad.Monitor(setup.model, setup.optimizer):
+        train(setup, 4)
+        setup.optimizer.param_groups[0]["lr"] = 1e-15
+        assert stopped(setup, 3).kind == "update_lost"
+
+
+def test_close_removes_the_hooks(setup):
+    suregrad.Monitor(setup.model, setup.optimizer).close()
+    setup.model[1].function = lambda x: x * torch.nan
+    train(setup, 1)
+    assert setup.model[0].weight.isnan().all()
+
+
+@pytest.mark.parametrize("options", [{"every": 0}, {"patience": 1.5}])
+def test_bad_options(setup, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        suregrad.Monitor(setup.model, setup.optimizer, **options)
+
+
+# ---- The transformers Trainer --------------------------------------------------------------------
+
+
+def trainer(folder, *callbacks, kind=transformers.Trainer, **options):
+    torch.manual_seed(0)
+    model = with_lora(causal_lm(), lora_dropout=0.1)
+    data = [{"input_ids": row, "labels": row} for row in tokens_for(model, (16, 12))]
+    settings = {"max_steps": 6, "per_device_train_batch_size": 2, "warmup_steps": 2, **options}
+    arguments = transformers.TrainingArguments(
+        str(folder), use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, **settings
+    )
+    return kind(model, arguments, train_dataset=data, callbacks=list(callbacks))
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2, "bf16": True}])
+def test_the_callback_changes_nothing_in_a_healthy_run(tmp_path, options):
+    callback, weights = DoctorCallback(), []
+    for callbacks in ([], [callback]):
+        run = trainer(tmp_path, *callbacks, **options)
+        run.train()
+        weights.append(list(run.model.parameters()))
+    assert callback.report.ok
+    assert all(map(torch.equal, *weights))
+
+
+def test_the_callback_sees_a_custom_loss_before_step_1(tmp_path):
+    class Custom(transformers.Trainer):
+        def compute_loss(self, model, inputs, *given, **options):
+            return model(**inputs).loss * 0
+
+    run = trainer(tmp_path, DoctorCallback(), kind=Custom)
+    with pytest.raises(suregrad.PreflightError, match="zero_gradient"):
+        run.train()
+    assert run.state.global_step == 0
+
+
+def test_the_callback_goes_on_watching(tmp_path):
+    class Spoiler(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 3:
+                model.get_input_embeddings().weight.data.fill_(torch.nan)
+
+    run = trainer(tmp_path, DoctorCallback(), Spoiler())
+    with pytest.raises(suregrad.TrainingError, match="non_finite"):
+        run.train()
+    assert run.state.global_step == 3
+    assert all(x.isfinite().all() for x in run.model.parameters() if x.requires_grad)
