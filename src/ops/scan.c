@@ -11,7 +11,7 @@
 #include "runtime/tensor.h"
 
 /* The split into tasks depends on the shape alone, and so the result does not depend on threads. */
-enum { BLOCK = 1024, LEAST_TASK = 64 * BLOCK, MOST_TASKS = 128, BYTES_AHEAD = 4096 };
+enum { BLOCK = 2048, LEAST_TASK = 32 * BLOCK, MOST_TASKS = 128, BYTES_AHEAD = 8192 };
 
 static const float LEAST_SQUARED = 1e-15F;
 static const float MOST_SQUARED = 1e17F;

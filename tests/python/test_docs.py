@@ -8,9 +8,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md"])
-def test_the_examples_run(page):
+@pytest.mark.parametrize(
+    ("page", "trained"),
+    [("README.md", "hidden"), ("docs/losses.md", "hidden"), ("docs/doctor.md", "model")],
+)
+def test_the_examples_run(page, trained):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         exec(code, names)
-    assert names["hidden"].grad.abs().sum() > 0
+    tensors = names[trained].parameters() if trained == "model" else [names[trained]]
+    assert sum(each.grad.abs().sum() for each in tensors if each.requires_grad) > 0

@@ -18,7 +18,7 @@ from suregrad.patching import patched
 FLOAT32, MATH_ATTENTION, NO_COMPILE, CPU = "float32", "math attention", "no compile", "the CPU"
 HOW = {
     FLOAT32: "train in float32",
-    MATH_ATTENTION: 'use math attention: sdpa_kernel(SDPBackend.MATH), or attn_implementation="eager"',
+    MATH_ATTENTION: 'use math attention (SDPBackend.MATH, or attn_implementation="eager")',
     NO_COMPILE: "do not use torch.compile",
     CPU: "run on the CPU",
 }

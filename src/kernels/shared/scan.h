@@ -5,55 +5,49 @@
 
 #include "runtime/half.h"
 
-enum { SCAN_SUMS = 4, SCAN_STEP = SCAN_SUMS * SG_LANES };
+enum { SCAN_STEP = 2 * SG_LANES };
 
-SG_INLINE int32_t magnitude_bits(float value) {
-    return (int32_t)(sg_float_bits(value) & 0x7FFFFFFFU);
-}
+typedef struct scan_lanes {
+    int32_t largest[SCAN_STEP];
+    int32_t zeros[SCAN_STEP];
+    float squares[SCAN_STEP];
+} scan_lanes;
 
-static float sum_of_squares(const float *values, int count, const char *ahead, int ahead_step) {
-    vec sums[SCAN_SUMS];
-    SG_UNROLL
-    for (int part = 0; part < SCAN_SUMS; part++) {
-        sums[part] = vec_set(0.0F);
+SG_INLINE void survey_step(scan_lanes *lanes, const float *values, int count) {
+    for (int lane = 0; lane < count; lane++) {
+        const int32_t bits = (int32_t)(sg_float_bits(values[lane]) & 0x7FFFFFFFU);
+        lanes->largest[lane] = bits > lanes->largest[lane] ? bits : lanes->largest[lane];
+        lanes->zeros[lane] += bits == 0;
+        lanes->squares[lane] += values[lane] * values[lane];
     }
-    int i = 0;
-    for (; i + SCAN_STEP <= count; i += SCAN_STEP) {
-        SG_UNROLL
-        for (int part = 0; part < SCAN_SUMS; part++) {
-            const vec value = vec_load(values + i + (ptrdiff_t)part * SG_LANES);
-            sums[part] = vec_fma(value, value, sums[part]);
-            SG_PREFETCH(ahead);
-            ahead += ahead_step;
-        }
-    }
-    float lanes[SG_LANES];
-    vec_store(lanes, vec_add(vec_add(sums[0], sums[1]), vec_add(sums[2], sums[3])));
-    for (; i < count; i++) {
-        lanes[i % SG_LANES] += values[i] * values[i];
-    }
-    SG_UNROLL
-    for (int width = SG_LANES / 2; width > 0; width /= 2) {
-        for (int lane = 0; lane < width; lane++) {
-            lanes[lane] += lanes[lane + width];
-        }
-    }
-    return lanes[0];
 }
 
 static void survey(const sg_values *block, sg_survey *sums) {
-    const float *values = block->values;
-    const int count = block->count;
+    scan_lanes lanes = {0};
+    const char *ahead = block->ahead;
+    int i = 0;
+    for (; i + SCAN_STEP <= block->count; i += SCAN_STEP) {
+        survey_step(&lanes, block->values + i, SCAN_STEP);
+        SG_PREFETCH(ahead);
+        SG_PREFETCH(ahead + block->ahead_step);
+        ahead += 2 * (ptrdiff_t)block->ahead_step;
+    }
+    scan_lanes last = lanes; /* a copy, so that the loop above can keep `lanes` in registers */
+    survey_step(&last, block->values + i, block->count - i);
     int32_t largest = 0;
-    int32_t zeros = 0;
-    for (int i = 0; i < count; i++) {
-        const int32_t bits = magnitude_bits(values[i]);
-        largest = bits > largest ? bits : largest;
-        zeros += bits == 0;
+    sums->zeros = 0;
+    for (int lane = 0; lane < SCAN_STEP; lane++) {
+        largest = last.largest[lane] > largest ? last.largest[lane] : largest;
+        sums->zeros += last.zeros[lane];
+    }
+    SG_UNROLL
+    for (int width = SCAN_STEP / 2; width > 0; width /= 2) {
+        for (int lane = 0; lane < width; lane++) {
+            last.squares[lane] += last.squares[lane + width];
+        }
     }
     sums->largest = sg_bits_float((uint32_t)largest);
-    sums->zeros = zeros;
-    sums->squares = sum_of_squares(values, count, block->ahead, block->ahead_step);
+    sums->squares = last.squares[0];
 }
 
 static int subtract(float *to, const float *a, const float *b, int count) {

@@ -39,7 +39,7 @@ class _Sample(NamedTuple):
     def scores(self) -> Value:
         if self.given.get("dropout_p"):
             raise Unverifiable("its dropout mask stays inside the kernel")
-        scores = (self.given["query"] @ self.per_query_head("key").mT) * self.scale
+        scores: Value = (self.given["query"] @ self.per_query_head("key").mT) * self.scale
         if (mask := self.given.get("attn_mask")) is not None:
             scores = scores + mask
         if self.given.get("is_causal"):

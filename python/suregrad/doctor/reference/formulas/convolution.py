@@ -103,7 +103,7 @@ def _windows(x: Any, weight: Any, options: Sequence[Any]) -> _Windows:
         transposed = (size - 1) * stride[dim] + reach + extra[dim]
         other.append(transposed if options[3] else (size - reach) // stride[dim] + 1)
     sides = (other, given) if options[3] else (given, other)
-    return _Windows(*sides, weight.shape[2:], stride, padding, dilation)
+    return _Windows(sides[0], sides[1], weight.shape[2:], stride, padding, dilation)
 
 
 class _Channels(NamedTuple):

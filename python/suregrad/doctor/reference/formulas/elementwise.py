@@ -177,7 +177,7 @@ pointwise("floor_divide")(lambda a, b: _div(a, b, "floor"))
 
 
 def _remainder(mode: str, a: Value, b: Operand) -> Value:
-    return a - _div(a, b, mode) * b
+    return a - lift(_div(a, b, mode)) * b
 
 
 pointwise("remainder")(functools.partial(_remainder, "floor"))

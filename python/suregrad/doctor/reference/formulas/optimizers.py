@@ -72,5 +72,5 @@ def _unscale(gradient: Value, found_inf: Value, inverse_scale: Value) -> Value:
 def _update_scale(scale: Value, streak: Value, found_inf: Value, *settings: Any) -> Value:
     growth, backoff, interval = settings
     if found_inf.value.any():
-        return scale * backoff
+        return scale * float(backoff)
     return scale * growth if streak.value.item() + 1 == interval else scale

@@ -8,7 +8,7 @@ import numpy as np
 
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
 from suregrad.doctor.reference.sampling import Axis, Split
-from suregrad.doctor.reference.values import Value, joined, total
+from suregrad.doctor.reference.values import Value, joined, lift, total
 
 
 def _axes(first: int) -> Splitter:
@@ -63,7 +63,7 @@ def _grouped(
     if a.ndim == b.ndim:
         return joined(np.stack, [a[:, group] @ b[group] for group in groups])
     if a.ndim == 3:
-        return _grouped(b.mT, a.mT, offs).mT
+        return lift(_grouped(b.mT, a.mT, offs)).mT
     parts = [a[group] @ b[number] for number, group in enumerate(groups)]
     unwritten = Value(np.zeros((a.shape[0] - offs.value[-1], b.shape[-1])), np.inf)
     return joined(np.concatenate, [*parts, unwritten])

@@ -19,6 +19,7 @@ from suregrad.doctor.reference.values import (
     axes_of,
     count,
     in_accumulators,
+    lift,
     mean,
     precision,
     rounded,
@@ -152,7 +153,7 @@ def _norm(
         return extreme(np.max if ord > 0 else np.min, abs(x), dim, keepdim)
     if ord == 0:
         return total(Value(x.value != 0).as_float(), dim, keepdim)
-    return power(total(power(abs(x), ord), dim, keepdim), 1 / ord)
+    return lift(power(total(power(abs(x), ord), dim, keepdim), 1 / ord))
 
 
 rule("_foreach_norm", lambda given: _norm_axes(Arguments(given.args[:2], {})))(
