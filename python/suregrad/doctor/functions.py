@@ -74,11 +74,12 @@ class _Recording:
         now = Randomness(self._randomness.devices)
         self._randomness.restore()
         try:
-            with (
-                torch.autocast(*self.autocast, cache_enabled=False)
-                if self.autocast
-                else contextlib.nullcontext()
-            ):
+            with contextlib.ExitStack() as stack:
+                if self.autocast:
+                    stack.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
+                if self.function.__name__.startswith(places.LIBRARY_FUNCTION):
+                    # Its arguments hold dispatch keys, which expect a mode as there was then.
+                    stack.enter_context(torch_private.DispatchMode())
                 outputs = self.function.apply(*args, **self._kwargs)
         except Exception as error:
             raise Unverifiable(f"its forward cannot be run again ({first_line(error)})") from error

@@ -26,6 +26,7 @@ _HIDDEN_FOLDERS = tuple(
     for folder in (os.path.dirname(torch.__file__), os.path.dirname(torch_private.__file__))
 )
 _MOST_TENSORS = 6
+LIBRARY_FUNCTION = "GeneratedBackwardFor_"  # how torch.library names its Functions
 
 Line = tuple[str, int]
 
@@ -67,8 +68,8 @@ def is_foreign(function: type | None) -> bool:
     """Whether this is a custom Function, and not part of torch's or suregrad's machinery."""
     if function is None:
         return False
-    if function.__name__.startswith("GeneratedBackwardFor_"):  # by torch.library
-        return not function.__name__.startswith("GeneratedBackwardFor_suregrad_")
+    if function.__name__.startswith(LIBRARY_FUNCTION):
+        return not function.__name__.startswith(f"{LIBRARY_FUNCTION}suregrad_")
     return not function.__module__.startswith(("torch.", "suregrad."))
 
 
