@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces, so that an upgrade touches one place."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from suregrad.patching import patched
@@ -42,6 +44,38 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written in place, as far as autograd knows."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def without_storage(kind: type, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a subclass, with the shape, strides and dtype of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def become(placeholder: torch.Tensor, real: torch.Tensor) -> None:
+    """The object `placeholder` turns into the tensor `real`, and the other way round."""
+    placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
+    torch._C._swap_tensor_impl(placeholder, real)
+
+
+def subclasses_off() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return guard
+
+
+def leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Nested containers, with `function` applied to each instance of `kind`."""
+    return _pytree.tree_map_only(kind, function, tree)
+
+
 def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
     """The dicts that hold a tensor's hooks, where it has any."""
     return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
@@ -60,9 +94,6 @@ class DispatchMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
 
 
 def schema(operation: Any) -> Any:
@@ -127,6 +158,23 @@ def autocast_off() -> AbstractContextManager[Any]:
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
 
 
+def without_mode_key(argument: Any) -> Any:
+    """torch.library gives its Functions the dispatch keys of the call, a mode's among them."""
+    if not isinstance(getattr(argument, "keyset", None), torch._C.DispatchKeySet):
+        return argument
+    return dataclasses.replace(argument, keyset=argument.keyset.remove(torch._C.DispatchKey.Python))
+
+
+def in_function_forward() -> bool:
+    """Whether the forward of a custom Function is running, which turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_ddp_sink(node: Any) -> bool:
+    """DDP passes a model's outputs through this node, which leaves their gradients as they are."""
+    return function_of(node) is nn.parallel.distributed._DDPSink
+
+
 def backward_task() -> int:
     """The number of the backward pass that this thread is running, or -1."""
     return torch._C._current_graph_task_id()
@@ -171,6 +219,11 @@ def without_compiler() -> AbstractContextManager[Any]:
         return stance
     set_callback = frames.set_eval_frame  # type: ignore[attr-defined]
     return patched(frames, "set_eval_frame", lambda callback: set_callback(None))
+
+
+def graph_break(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable` for what traced code calls. It imports the compiler when called."""
+    return torch._disable_dynamo(function)
 
 
 def opaque_to_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,7 +58,9 @@ class _Recording:
 
     def _argument(self, position: int, replacement: Tensor | None) -> Any:
         given, kind = self.args[position], self.kinds[position]
-        if kind is None or (replacement is None and isinstance(given, torch.nn.Parameter)):
+        if kind is None:
+            return torch_private.without_mode_key(given)
+        if replacement is None and isinstance(given, torch.nn.Parameter):
             return given
         fresh = host.copy_with_strides(given, kind[0])
         if replacement is not None:
@@ -77,9 +79,6 @@ class _Recording:
             with contextlib.ExitStack() as stack:
                 if self.autocast:
                     stack.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
-                if self.function.__name__.startswith(places.LIBRARY_FUNCTION):
-                    # Its arguments hold dispatch keys, which expect a mode as there was then.
-                    stack.enter_context(torch_private.DispatchMode())
                 outputs = self.function.apply(*args, **self._kwargs)
         except Exception as error:
             raise Unverifiable(f"its forward cannot be run again ({first_line(error)})") from error
