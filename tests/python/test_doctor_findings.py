@@ -403,3 +403,97 @@ def test_the_saved_script_of_a_function(tmp_path, monkeypatch):
         with pytest.raises(SystemExit, match=status):
             exec((tmp_path / "reproduce.py").read_text(), {"__file__": script})
         monkeypatch.undo()
+
+
+def test_layers_kept_in_a_plain_list():
+    hidden = [nn.Linear(16, 16)]
+    finding = only_error(classifier(mlp(Apply(lambda x: hidden[0](x)))), "not_in_optimizer")
+    assert finding.module == "1"
+    assert "ModuleList" in finding.fix
+
+
+def test_a_parameter_of_the_loss_that_no_optimizer_holds_is_a_warning():
+    model, step, optimizer = classifier(mlp())
+    temperature = nn.Parameter(torch.tensor(1.0))
+    report = suregrad.diagnose(model, lambda: step() * temperature, optimizer)
+    assert [(x.kind, x.severity) for x in report.findings] == [("not_in_optimizer", "warning")]
+
+
+def test_a_parameter_beside_the_model_with_a_gradient_of_zeros():
+    model, step, optimizer = classifier(mlp())
+    offset = nn.Parameter(torch.tensor(1.0))
+    optimizer.add_param_group({"params": [offset]})
+    only_error(Setup(model, lambda: step() + 0 * offset, optimizer), "zero_gradient")
+
+
+@pytest.mark.parametrize("cut", [lambda x: x.detach(), lambda x: x.data])
+def test_an_argmax_nearby_does_not_make_a_cut_layer_an_idle_expert(cut):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 5)])
+
+        def forward(self, x):
+            logits = self.layers[1](cut(self.layers[0](x)))
+            self.predictions = logits.argmax(-1)
+            return logits
+
+    finding = only_error(classifier(Stack()), "no_gradient")
+    assert finding.parameters == ["layers.0.weight", "layers.0.bias"]
+
+
+def test_one_detach_is_one_finding():
+    body, head = mlp(), nn.Linear(5, 5)
+    model, x = nn.Sequential(body, head), torch.randn(6, 8)
+    setup = Setup(model, lambda: head(body(x).detach()).sum(), adamw(model))
+    assert len(only_error(setup, "no_gradient").parameters) == 4
+
+
+def test_a_gradient_that_dies_in_the_last_step_is_listed():
+    factors = iter([1.0, 0.0])
+    report = suregrad.diagnose(*classifier(mlp(Apply(lambda x: x * next(factors)))))
+    assert [text for text in report.unchecked if "0.weight" in text and "become zero" in text]
+
+
+def test_a_nan_in_an_unused_row_is_not_blamed_on_the_optimizer():
+    model, tokens = nn.Embedding(10, 5), torch.arange(5)
+    model.weight.data[9] = torch.nan
+    finding = only_error(Setup(model, lambda: model(tokens).sum(), adamw(model)), "non_finite")
+    assert "weight held it already" in finding.message
+
+
+def test_a_nan_in_running_statistics_is_a_warning():
+    model = mlp(nn.BatchNorm1d(16))
+    model[1].running_var[0] = torch.nan
+    report = suregrad.diagnose(*classifier(model))
+    assert [(x.severity, x.parameters) for x in report.findings] == [("warning", ["1.running_var"])]
+
+
+@pytest.mark.parametrize("copies_back", [True, False])
+def test_master_weights_whose_first_updates_are_too_small_to_show(copies_back):
+    model, loss, _ = classifier(mlp().bfloat16())
+    masters = {x: x.detach().float().requires_grad_() for x in model.parameters()}
+    optimizer = torch.optim.AdamW(masters.values(), lr=1e-7)
+
+    def step():
+        loss().backward()
+        for parameter, master in masters.items():
+            master.grad, parameter.grad = parameter.grad.float(), None
+        optimizer.step()
+        for parameter, master in masters.items() if copies_back else ():
+            parameter.data.copy_(master.data)
+
+    report = suregrad.diagnose(model, step, optimizer)
+    assert [x.kind for x in report.findings] == ([] if copies_back else ["not_in_optimizer"])
+
+
+def test_a_loss_of_precision_is_not_called_a_factor():
+    with Replacing("aten.mm.", lambda op, *args: op(*args).bfloat16().float()):
+        finding = only_error(classifier(mlp()), "wrong_result")
+    assert "times the right result" not in finding.message
+
+
+@pytest.mark.parametrize("activation", [nn.Hardswish, nn.PReLU])
+def test_gradients_that_choose_between_a_number_and_a_tensor_are_checked(activation):
+    report = suregrad.diagnose(*classifier(mlp(activation())))
+    assert (report.findings, report.unchecked) == ([], [])

@@ -87,3 +87,33 @@ def test_training_afterwards_is_bitwise_the_same():
         return model.state_dict(), scaler.state_dict()
 
     assert_same(train(False), train(True))
+
+
+def test_the_buffers_of_a_module_beside_the_model():
+    model, teacher, x = mlp(), mlp(nn.BatchNorm1d(16)).requires_grad_(False), torch.randn(6, 8)
+    before = copy.deepcopy(teacher.state_dict())
+    assert suregrad.diagnose(model, lambda: (model(x) - teacher(x)).square().mean()).ok
+    assert all(map(torch.equal, before.values(), teacher.state_dict().values()))
+
+
+def test_a_moving_average_of_the_weights():
+    model, loss, optimizer = classifier(mlp())
+    average = torch.optim.swa_utils.AveragedModel(model)
+    before = copy.deepcopy(average.state_dict())
+
+    def step():
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        average.update_parameters(model)
+
+    assert suregrad.diagnose(model, step, optimizer).ok
+    assert all(map(torch.equal, before.values(), average.state_dict().values()))
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_lazy_buffers():
+    with pytest.raises(ValueError, match="running_mean is not initialised"):
+        suregrad.diagnose(*classifier(mlp(nn.LazyBatchNorm1d(affine=False))))
+    model, beside, x = mlp(), nn.LazyBatchNorm1d(affine=False), torch.randn(6, 8)
+    assert suregrad.diagnose(model, lambda: beside(model(x)).pow(3).mean()).verified["operation"]

@@ -129,3 +129,10 @@ def test_names_are_printed_as_text(tmp_path, capsys, monkeypatch):
     save_file({"[red]\x1b[2J\n:smile:é": torch.zeros(2, 2)}, tmp_path / "odd")
     assert main(["inspect", str(tmp_path / "odd")]) == 1
     assert r"[red]\x1b[2J\n:smile:é" in capsys.readouterr().out
+
+
+def test_an_index_that_is_nested_too_deeply(tmp_path, capsys):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text("[" * 100_000)
+    assert main(["inspect", str(index)]) == 2
+    assert "is not an index of shards" in " ".join(capsys.readouterr().err.split())

@@ -128,3 +128,17 @@ def test_the_callback_goes_on_watching(tmp_path):
         run.train()
     assert run.state.global_step == 3
     assert all(x.isfinite().all() for x in run.model.parameters() if x.requires_grad)
+
+
+def test_a_first_layer_that_is_dropped_now_and_then_only_warns():
+    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+    optimizer, x = torch.optim.AdamW(layers.parameters()), torch.randn(3, 4)
+
+    def drop_at_times():
+        for dropped in (0, 1, 0, 1, 1, 1, 0):
+            optimizer.zero_grad()
+            layers[1](x if dropped else layers[0](x)).sum().backward()
+            optimizer.step()
+
+    with suregrad.Monitor(layers, optimizer), pytest.warns(suregrad.TrainingWarning):
+        drop_at_times()

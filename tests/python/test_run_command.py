@@ -194,3 +194,43 @@ def test_info(capsys):
     assert main(["info", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["torch"], facts["isa"]) == (torch.__version__, suregrad.backend_info()["isa"])
+
+
+def test_a_teacher_that_is_detached_but_not_frozen(run):
+    loop = """
+    teacher = nn.Linear(8, 5)
+    while True:
+        optimizer.zero_grad()
+        F.mse_loss(model(x), teacher(x).detach()).backward()
+        optimizer.step()
+    """
+    status, report, _ = run(HEAD, loop)
+    assert (status, report["findings"]) == (0, [])
+    assert "no gradient and no optimizer" in report["unchecked"][0]
+
+
+def test_a_critic_whose_bias_cancels_in_its_own_loss(run):
+    loop = """
+    critic = nn.Linear(5, 1)
+    other, real = torch.optim.RMSprop(critic.parameters()), torch.randn(4, 5)
+    while True:
+        optimizer.zero_grad()
+        critic(model(x)).mean().backward()
+        optimizer.step()
+        other.zero_grad()
+        (critic(real).mean() - critic(model(x[:4]).detach()).mean()).backward()
+        other.step()
+    """
+    status, report, _ = run(HEAD, loop)
+    assert (status, report["findings"]) == (0, [])
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_model_with_lazy_layers(run):
+    lazy = """
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.LazyLinear(5))
+    optimizer = torch.optim.AdamW(model.parameters())
+    """
+    status, report, err = run(HEAD, lazy, LOOP)
+    assert status == 0, err
+    assert (report["findings"], report["verified"]["parameter"]) == ([], 4)

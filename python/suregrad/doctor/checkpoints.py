@@ -108,7 +108,7 @@ def _listed_in(index: Path) -> dict[str, Path]:
     try:
         pairs = json.loads(index.read_bytes())["weight_map"].items()
         listed = {name: index.parent / file for name, file in pairs}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{index} is not an index of shards ({first_line(error)}).") from None
     for file in listed.values():
         if not file.is_file():

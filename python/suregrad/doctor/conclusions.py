@@ -3,13 +3,13 @@
 import os
 
 from suregrad import torch_private
-from suregrad.doctor import numeric_findings, reproducer
+from suregrad.doctor import numeric_findings, reproducer, scan
 from suregrad.doctor.evidence import Evidence
 from suregrad.doctor.parameter_findings import ParameterReview
 from suregrad.doctor.places import Site
 from suregrad.doctor.reference.rules import Unverifiable
-from suregrad.doctor.report import ERROR, Finding, Report
-from suregrad.doctor.subject import Subject
+from suregrad.doctor.report import ERROR, WARNING, Finding, Report
+from suregrad.doctor.subject import Subject, owner_of
 from suregrad.text import counted, first_line
 
 Folder = str | os.PathLike[str] | None
@@ -46,6 +46,21 @@ def of_operations(
     return report, root
 
 
+def _review_buffers(subject: Subject, report: Report) -> None:
+    """A NaN in running statistics leaves training as it is, and spoils evaluation."""
+    names = [
+        name
+        for prefix, module in subject.modules.items()
+        for name, buffer in module.named_buffers(prefix, recurse=False)
+        if scan.is_scannable(buffer) and scan.scan(buffer).nans
+    ]
+    if names:
+        message = f"{counted(len(names), 'buffer')}: NaN, which these steps' loss does not show."
+        fix = "Reset them or load them again, if evaluation or a later step reads them."
+        finding = Finding("non_finite", WARNING, message, fix, names, module=owner_of(names))
+        report.findings.append(finding)
+
+
 def of_training(
     subject: Subject, evidence: Evidence, save_to: Folder = None, complete: bool = True
 ) -> Report:
@@ -66,5 +81,7 @@ def of_training(
             fix = "Return the loss from the step, or call backward() and the optimizer in it."
             names = subject.names_of(subject.trainable)
             report.findings.append(Finding("no_gradient", ERROR, message, fix, names))
+        if not evidence.has_numeric_error:
+            _review_buffers(subject, report)
     report.findings.sort(key=lambda finding: finding.severity != ERROR)
     return report

@@ -33,6 +33,7 @@ class _Examination:
         with steps.afresh(stage, setting):
             self.observer = Observer(steps.subject(), steps.progress, capture=save_to is not None)
             self.observer.on_leaf = self.observer.watch.on_generator = steps.snapshot.add
+            self.observer.watch.on_module = steps.snapshot.add_buffers
             self.evidence = self.observer.evidence
             try:
                 with self.observer.observing():

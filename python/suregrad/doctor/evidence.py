@@ -39,6 +39,8 @@ class History:
     had_nonzero_gradient: bool = False
     gradient_size: float = 0.0  # the largest root mean square
     zeros: Zeros | None = None  # why the latest gradient was zero
+    ended_at_zero: bool = False  # after the latest backward pass that gave it a gradient
+    copied_into: bool = False  # as from a master copy
     moved: bool = False
     unmoved_because: str = ""  # see updates.py
     rate: float | None = None
@@ -52,6 +54,7 @@ class Evidence:
     histories: dict[Tensor, History] = field(default_factory=dict)
     checked: Counter[str] = field(default_factory=Counter)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # by operation and reason
+    leaves: set[Tensor] = field(default_factory=set)  # every nn.Parameter that a loss depends on
     functions_checked: int = 0
     backward_passes: int = 0
     overflows: int = 0  # steps that a GradScaler skipped, since the last that it let through

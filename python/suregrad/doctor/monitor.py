@@ -63,6 +63,7 @@ class Monitor:
         self._dead: Counter[Tensor] = Counter()
         self._unmoved: Counter[Tensor] = Counter()
         self._was_alive: set[Tensor] = set()
+        self._came_back: set[Tensor] = set()  # after a gap, as under LayerDrop
         self._warned: set[Tensor] = set()
         self._probes: dict[Tensor, updates.Probe] = {}
         self._alive: list[Tensor] = []
@@ -141,6 +142,7 @@ class Monitor:
 
     def _check_dead(self, parameters: list[Tensor]) -> None:
         alive = set(self._alive)
+        self._came_back |= alive & self._was_alive & self._dead.keys()
         self._was_alive |= alive
         dead = [x for x in parameters if x not in alive and host.local(x).numel()]
         self._dead = Counter({x: self._dead[x] + 1 for x in dead})
@@ -154,7 +156,9 @@ class Monitor:
             overdue = [x for x in overdue if self._dead[x] >= self._patience]
         idle = branches.idle_branches(self._subject, alive.__contains__)
         excused = {
-            x for x in overdue if x in idle and (idle[x].is_named_expert or not idle[x].leads)
+            x
+            for x in overdue
+            if x in idle and (idle[x].is_named_expert or not idle[x].leads or x in self._came_back)
         }
         excused |= {x for x in overdue if alive and self._is_optional(x)}
         if findings := self._dead_findings([x for x in overdue if x not in excused]):

@@ -48,6 +48,17 @@ def around_backward(
         yield
 
 
+def _materializing_unwatched(kind: Any) -> contextlib.AbstractContextManager[Any]:
+    """Under a dispatch mode, torch 2.4 cannot give a lazy module's tensors their shapes."""
+    original = kind.materialize
+
+    def materialize(*args: Any, **kwargs: Any) -> None:
+        with torch_private.modes_off():
+            original(*args, **kwargs)
+
+    return patched(kind, "materialize", materialize)
+
+
 class Observer:
     def __init__(self, subject: Subject, progress: Progress, capture: bool = False) -> None:
         self.subject, self.watch = subject, Watch(subject, progress, capture)
@@ -77,6 +88,8 @@ class Observer:
             patches.enter_context(torch_private.without_compiler())
             patches.enter_context(FunctionWatch(self.watch).watching())
             patches.enter_context(around_backward(self._before_backward, self._after_backward))
+            for kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):
+                patches.enter_context(_materializing_unwatched(kind))
             patches.enter_context(self.watch)
             yield
 
@@ -101,6 +114,8 @@ class Observer:
             for node in places.nodes_from([loss.grad_fn for loss in losses]):
                 if hasattr(node, "variable"):
                     self.on_leaf(node.variable)
+                    if isinstance(node.variable, torch.nn.Parameter):
+                        self.evidence.leaves.add(node.variable)
                 elif "CppNode<" in node.name():
                     self._watch_cpp_node(node)
             if not outermost:
@@ -127,7 +142,11 @@ class Observer:
     def _after_backward(self, losses: list[Tensor]) -> None:
         if torch_private.backward_task() < 0:
             self.watch.locator.optimizing = True
-            self.read_gradients(self.subject.trainable)
+            trainable = self.subject.trainable
+            alive = self.read_gradients(trainable)
+            for parameter in trainable:
+                if parameter.grad is not None:
+                    self.evidence.history(parameter).ended_at_zero = parameter not in alive
 
     def read_gradients(self, parameters: Sequence[Tensor]) -> set[Tensor]:
         """Notes each one's gradient, and returns those whose gradient is not zero."""
@@ -180,6 +199,9 @@ class Observer:
         self.subject.add_optimizer(optimizer)
         self.watch.locator.optimizing = True
         members = grouped(optimizer)
+        for _, parameter in members:
+            if parameter in self.evidence.leaves:
+                self.subject.add_unnamed(parameter)
         waiting = set(self._awaiting_step)
         alive = self.read_gradients([parameter for _, parameter in members])
         self._stepped_spoilt = self.evidence.arrival is not None
@@ -191,7 +213,9 @@ class Observer:
                 elif (
                     parameter in waiting and parameter not in alive and len(args) < 2 and not kwargs
                 ):
-                    self.evidence.history(parameter).unmoved_because = updates.CLEARED
+                    history = self.evidence.history(parameter)
+                    replaced = history.ended_at_zero and parameter.grad is not None
+                    history.unmoved_because = updates.REPLACED if replaced else updates.CLEARED
 
     def _post_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.pop()
@@ -225,6 +249,6 @@ class Observer:
             for parameter, probe in self._first_probes.items():
                 history = self.evidence.history(parameter)
                 if history.unmoved_because not in (updates.ROUNDED, updates.RATE_LOW):
-                    cleared = history.unmoved_because == updates.CLEARED
+                    cleared = history.unmoved_because in (updates.CLEARED, updates.REPLACED)
                     history.moved = not cleared and probe.outcome()[0]
                     history.unmoved_because = history.unmoved_because or updates.UNSTEPPED

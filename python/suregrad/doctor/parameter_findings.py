@@ -56,16 +56,34 @@ class ParameterReview:
             self._report.unchecked.append(f"{listed(self._subject.names_of(parameters), 2)}: {why}")
 
     def _is_unrouted(self, parameter: Tensor) -> bool:
-        branch, zeros = self._idle.get(parameter), self._evidence.history(parameter).zeros
+        branch, history = self._idle.get(parameter), self._evidence.history(parameter)
         if branch is None:
             return False
+        if history.used_at is not None and not history.had_gradient:
+            # It ran, so no router passed it over, unless all experts run and some are picked.
+            return branch.is_named_expert and self._why_missing(parameter) == "cut"
+        zeros = history.zeros
         routed = branch.is_named_expert or branches.has_router(
             self._subject, branch, self._evidence.routers
         )
         return routed or (zeros is not None and zeros.empty)
 
+    def _bystanders(self, held: set[Tensor]) -> set[Tensor]:
+        """Of the models, such as a teacher, that run beside the one that is being trained."""
+        found: set[Tensor] = set()
+        for model in self._subject.models:
+            own = [x for x in model.parameters() if x.requires_grad]
+            if not any(x in held or self._evidence.history(x).had_gradient for x in own):
+                found.update(own)
+        trains = any(x in held and self._is_alive(x) for x in self._subject.trainable)
+        return found if trains and len(self._subject.models) > 1 else set()
+
     def run(self) -> None:
-        dead = [x for x in self._subject.trainable if not self._is_alive(x)]
+        held = {x for optimizer in self._subject.optimizers for _, x in grouped(optimizer)}
+        bystanders = self._bystanders(held)
+        self._leave_unchecked(list(bystanders), "their model has no gradient and no optimizer")
+        trainable = [x for x in self._subject.trainable if x not in bystanders]
+        dead = [x for x in trainable if not self._is_alive(x)]
         if self._evidence.arrival is not None:
             dead = [x for x in dead if not self._evidence.history(x).had_gradient]
         unrouted = set(filter(self._is_unrouted, dead))
@@ -73,11 +91,15 @@ class ParameterReview:
         dead = [x for x in dead if x not in unrouted]
         self._review_missing([x for x in dead if not self._evidence.history(x).had_gradient])
         self._review_zeros([x for x in dead if self._evidence.history(x).had_gradient])
-        held = self._review_optimizers()
+        self._review_optimizers(trainable, held)
+        self._review_strangers(held)
         if self._root is None:
-            self._review_updates(
-                [x for x in self._subject.trainable if x in held and self._is_alive(x)]
+            alive = list(filter(self._is_alive, trainable))
+            self._leave_unchecked(
+                [x for x in alive if self._evidence.history(x).ended_at_zero],
+                "their gradient had become zero by the last step; a Monitor tells if it stays so",
             )
+            self._review_updates([x for x in alive if x in held])
 
     def _blame_root(self, parameters: Sequence[Tensor], consequence: str) -> None:
         root = self._report.findings[0]
@@ -92,13 +114,14 @@ class ParameterReview:
 
     def _why_missing(self, parameter: Tensor) -> Hashable:
         evidence, history = self._evidence, self._evidence.history(parameter)
-        cuts = (
-            site for site, behind in evidence.detachments if any(x is parameter for x in behind)
-        )
+        cuts = (cut for cut in evidence.detachments if any(x is parameter for x in cut[1]))
         if history.used_at is not None and not history.used_with_grad:
             return "checkpoint" if evidence.frozen_checkpoint else "no_grad"
-        if site := history.dropped_by or next(cuts, None):
-            return site
+        if history.dropped_by:
+            return history.dropped_by
+        # The one that cuts most off explains the others, which may be for logging or autograd's.
+        if cut := max(cuts, key=lambda cut: len(cut[1]), default=None):
+            return cut[0]
         if history.used_at is not None:
             return "cut"
         name = self._subject.name_of(parameter) or ""
@@ -191,15 +214,19 @@ class ParameterReview:
 
     # ---- Optimizers ------------------------------------------------------------------------------
 
-    def _review_optimizers(self) -> set[Tensor]:
-        """Returns the parameters that some optimizer holds."""
+    def _review_optimizers(self, trainable: list[Tensor], held: set[Tensor]) -> None:
         subject, history = self._subject, self._evidence.history
-        held = {x for optimizer in subject.optimizers for _, x in grouped(optimizer)}
         if not subject.optimizers:
             self._report.unchecked.append("weight updates: no optimizer was given, and none ran")
-            return held
+            return
         # One that moves anyway has a master copy in the optimizer, or is updated by hand.
-        missing = [x for x in subject.trainable if x not in held and not history(x).moved]
+        missing = [x for x in trainable if x not in held and not history(x).moved]
+        if any(self._is_alive(x) and x not in self._evidence.leaves for x in held):
+            self._leave_unchecked(
+                [x for x in missing if history(x).copied_into],
+                "they are copied from master weights, which have not moved far enough to show",
+            )
+            missing = [x for x in missing if not history(x).copied_into]
         missing = [x for x in missing if history(x).had_gradient or history(x).used_with_grad]
         stale = [
             x
@@ -215,7 +242,43 @@ class ParameterReview:
             self._report.findings.append(
                 Finding("not_in_optimizer", ERROR, what, fix, phase=OPTIMIZER)
             )
-        return held
+
+    def _review_strangers(self, held: set[Tensor]) -> None:
+        """Parameters that gather a gradient, but belong to neither the model nor an optimizer."""
+        subject, evidence = self._subject, self._evidence
+        if not subject.optimizers or evidence.communications:  # sharding makes such stand-ins
+            return
+        strangers = [
+            (x, place)
+            for x, history in evidence.histories.items()
+            if (place := history.used_at) is not None and x in evidence.leaves
+            if x not in held and subject.name_of(x) is None and x.grad is not None
+        ]
+        owners = [
+            next((name for name in map(subject.name_of, place.modules) if name is not None), None)
+            for _, place in strangers
+        ]
+        for inside in (True, False):
+            group = [at for at, owner in enumerate(owners) if (owner is not None) == inside]
+            if not group:
+                continue
+            first, place = strangers[group[0]]
+            message = (
+                f"{counted(len(group), 'trainable parameter')} (the first has shape "
+                f"{list(first.shape)}): used {'in forward' if inside else 'by the loss'}, but in "
+                "neither model.parameters() nor the optimizer, so never updated."
+            )
+            fix = (
+                "Keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain list or dict, "
+                "and create them in __init__."
+                if inside
+                else "Add them to the optimizer."
+            )
+            severity = ERROR if inside else WARNING
+            finding = Finding("not_in_optimizer", severity, message, f"{fix} {_FREEZE}")
+            finding.module, finding.phase = owners[group[0]], OPTIMIZER
+            finding.source = places.describe_lines(place)
+            self._report.findings.append(finding)
 
     def _review_updates(self, parameters: list[Tensor]) -> None:
         history = self._evidence.history
@@ -232,6 +295,9 @@ class ParameterReview:
         )
         self._leave_unchecked(
             groups.pop("", []), "their weights cannot be read, so their updates were not seen"
+        )
+        self._leave_unchecked(
+            groups.pop(updates.REPLACED, []), "their gradient was zero whenever their optimizer ran"
         )
         lost = sum(x.numel() for group in groups.values() for x in group)
         severity = ERROR if 2 * lost > sum(x.numel() for x in parameters) else WARNING

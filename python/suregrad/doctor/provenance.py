@@ -70,6 +70,13 @@ class Provenance:
         else:
             self._zeros.pop(memory, None)
 
+    def observe_parameter(self, step: Step, parameter: Tensor) -> None:
+        """At its first use. An operation that overwrites it later cannot show what it held."""
+        if self.non_finite_in(parameter) or not scan.is_scannable(parameter):
+            return
+        if not (summary := scan.scan(parameter)).finite:
+            self._non_finite[memory_of(parameter)] = self._given(step, parameter, summary)
+
     def _origin(self, step: Step, made: Summary, overwritten: Tensor | None) -> NonFinite:
         if step.at_fault:
             return NonFinite(step.site(), _what(made))

@@ -79,8 +79,8 @@ class _Vigil:
         for optimizer in made:
             members = [x for _, x in grouped(optimizer)]
             for tensor in members:
-                if tensor.grad is not None and not self._subject.name_of(tensor):
-                    self._subject.add_parameter(f"tensor{len(self._subject.parameters)}", tensor)
+                if tensor.grad is not None:
+                    self._subject.add_unnamed(tensor)
             if any(map(self._subject.name_of, members)) or len(made) == 1:
                 self._subject.add_optimizer(optimizer)
 

@@ -95,6 +95,8 @@ class Snapshot:
                 self.add(vars(module))
         for scaler in live_instances(torch.amp.GradScaler):
             self.add(vars(scaler))
+        for average in live_instances(torch.optim.swa_utils.AveragedModel):
+            self.add([*average.parameters(), *average.buffers()])
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """With its learning-rate schedulers, which would otherwise run ahead."""
@@ -109,6 +111,12 @@ class Snapshot:
         """Covers tensors, generators and nested containers of them. The first sight counts."""
         with torch_private.unobserved():
             self._add(value)
+
+    def add_buffers(self, module: nn.Module) -> None:
+        """For a module that the step calls beside the model, such as a teacher."""
+        for buffer in module.buffers(recurse=False):
+            if not isinstance(buffer, nn.parameter.UninitializedBuffer):
+                self.add(buffer)
 
     def add_shallow(self, container: Any) -> None:
         """Covers which objects a container holds, but not what is inside them."""

@@ -33,8 +33,8 @@ def unwrapped(optimizer: Any) -> Optimizer:
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.parameter.UninitializedParameter):
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
             raise ValueError(f"{name} is not initialised yet. Run the model once first.")
 
 
@@ -49,6 +49,7 @@ def grouped(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:
 
 class Subject:
     def __init__(self, model: nn.Module | None = None, optimizers: Iterable[Any] = ()) -> None:
+        self.models: list[nn.Module] = []
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, Tensor] = {}
         self.optimizers: list[Optimizer] = []
@@ -60,6 +61,7 @@ class Subject:
             self.add_optimizer(unwrapped(optimizer))
 
     def add_model(self, model: nn.Module, prefix: str = "") -> None:
+        self.models.append(model)
         for name, module in model.named_modules(prefix=prefix):
             if self._names.setdefault(id(module), name) == name:
                 self.modules[name] = module
@@ -71,6 +73,11 @@ class Subject:
             self.parameters[name] = parameter
             with torch_private.unobserved():
                 self._owners[memory_of(host.local(parameter))] = parameter
+
+    def add_unnamed(self, tensor: Tensor) -> None:
+        """For a tensor that is trained beside the model, such as a temperature."""
+        if self.name_of(tensor) is None:
+            self.add_parameter(f"tensor{len(self.parameters)}", tensor)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:

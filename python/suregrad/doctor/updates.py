@@ -11,6 +11,7 @@ from suregrad.doctor.host import Array
 
 # Why a parameter with a nonzero gradient stayed where it was.
 ROUNDED, CLEARED, UNSTEPPED, RATE_LOW = "rounded", "cleared", "unstepped", "rate low"
+REPLACED = "replaced"  # by the zeros of a later backward pass, as when two losses take turns
 
 # A gradient this far below the largest is rounding noise, such as that of a bias before a norm.
 NOISE = 1e-5

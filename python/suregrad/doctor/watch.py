@@ -51,7 +51,9 @@ class Watch(torch_private.DispatchMode):
         self.wants: Callable[[Place], bool] = lambda place: True
         self.on_overflow: Callable[[], None] = lambda: None
         self.on_generator: Callable[[torch.Generator], None] = lambda generator: None
+        self.on_module: Callable[[torch.nn.Module], None] = lambda module: None  # at its first run
         self._checker, self._progress = Checker(), progress
+        self._read: set[Tensor] = set()  # parameters
         self._order, self._process = 0, os.getpid()
 
     def site(self, op: str, place: Place, inputs: Sequence[Tensor]) -> Site:
@@ -100,13 +102,21 @@ class Watch(torch_private.DispatchMode):
         for tensor in inputs:
             evidence.dtypes.add(tensor.dtype)
             evidence.devices.add(tensor.device.type)
+        if about.name in ("copy", "_foreach_copy"):
+            for target in _tensors(given.args[0]):
+                if (parameter := self.subject.parameter_behind(target)) is not None:
+                    evidence.history(parameter).copied_into = True
         if place.phase != FORWARD:
             return
+        for module in set(place.modules) - evidence.ran:
+            self.on_module(module)
         evidence.ran.update(place.modules)
         if about.name in _ROUTING:
             evidence.routers.update(place.modules[:1])
         for tensor in inputs:
-            if tensor.requires_grad and self.subject.name_of(tensor) is not None:
+            if tensor.requires_grad and (
+                isinstance(tensor, torch.nn.Parameter) or self.subject.name_of(tensor) is not None
+            ):
                 history = evidence.history(tensor)
                 history.used_at = history.used_at or place
                 history.used_with_grad |= torch.is_grad_enabled() or place.function is not None
@@ -128,6 +138,12 @@ class Watch(torch_private.DispatchMode):
             if all(torch_private.shares_memory(each, inputs[0]) for each in _tensors(result)):
                 return result
         with torch_private.unobserved():
+            for tensor in inputs:
+                parameter = self.subject.parameter_behind(tensor)
+                if parameter is not None and parameter not in self._read:
+                    self._read.add(parameter)
+                    reader = functools.partial(self.site, str(operation), place, inputs)
+                    self.provenance.observe_parameter(Step(inputs, reader), parameter)
             finish = self._checker.begin(operation, given)
             capture = reproducer.OperationCapture(operation, given) if self.capture else None
         if not about.is_view:

@@ -83,7 +83,8 @@ def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[
     if not np.isfinite(actual[at]):
         return f"gave {'NaN' if np.isnan(actual[at]) else 'Inf'} for {share}"
     ratios = actual[wrong] / expected.value[wrong].astype(float)
-    if ratios.size > 3 and np.isfinite(ratios).all() and ratios.std() < 0.01 * abs(ratios.mean()):
+    alike = ratios.size > 3 and np.isfinite(ratios).all()
+    if alike and ratios.std() < min(0.01 * abs(ratios.mean()), 0.5 * abs(ratios.mean() - 1)):
         return f"gave {ratios.mean():.4g} times the right result in {share}"
     return f"was wrong in {share}"
 

@@ -216,7 +216,7 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
     return x if max is None else compare(np.minimum, x, max)
 
 
-pointwise("where.self where.self_out")(where)
+pointwise("where.self where.self_out where.ScalarSelf where.ScalarOther where.Scalar")(where)
 
 
 @pointwise("masked_fill")
