@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import save_file
 
 import suregrad
-from finetune.losses import logits_of, stock_loss
+from finetune.losses import answer_loss, logits_of
 from suregrad.bench import measure
 from suregrad.doctor.inspection import inspect
 from suregrad.doctor.scan import scan
@@ -53,7 +53,7 @@ def training_costs(name: str, model: Any, diagnose: bool) -> None:
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-4)
 
     def loss() -> torch.Tensor:
-        return stock_loss(logits_of(model, batch), batch)
+        return answer_loss(logits_of(model, batch), batch)
 
     def plain_step() -> None:
         loss().backward()

@@ -1,4 +1,4 @@
-"""Fine-tunes a language model with LoRA and suregrad's loss, then compares it with PyTorch's."""
+"""Fine-tunes a language model with LoRA after `fuse` and `preflight`, beside stock PyTorch."""
 
 import argparse
 import itertools
@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich import box
@@ -16,7 +17,7 @@ from rich.table import Table
 import suregrad
 from finetune import compare, models
 from finetune.batches import IGNORED, Batch, Example, collate, tokenize
-from finetune.losses import FusedLoss
+from finetune.losses import answer_loss, logits_of
 from finetune.records import DataError, read_records
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -45,7 +46,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def train(
-    fused: FusedLoss,
+    model: Any,
     optimizer: torch.optim.Optimizer,
     examples: list[Example],
     options: argparse.Namespace,
@@ -53,11 +54,12 @@ def train(
     stream = itertools.cycle(examples)
     losses: list[float] = []
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    fused.model.train()
+    model.train()
     with Progress(*columns, console=console, transient=True) as progress:
         for step in progress.track(range(1, options.steps + 1)):
             start = time.perf_counter()
-            loss = fused(collate(list(itertools.islice(stream, options.batch_size))))
+            batch = collate(list(itertools.islice(stream, options.batch_size)))
+            loss = answer_loss(logits_of(model, batch), batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -65,7 +67,7 @@ def train(
             bar = "#" * round(40 * min(losses[-1] / losses[0], 1.2)) if losses[-1] > 0 else ""
             seconds = time.perf_counter() - start
             console.print(f"  step {step:3}  {seconds:4.1f} s  loss {losses[-1]:7.4f}  {bar}")
-    fused.model.eval()
+    model.eval()
     return losses
 
 
@@ -76,10 +78,10 @@ def new_table(*headings: str) -> Table:
     return table
 
 
-def show_agreement(fused: FusedLoss, batch: Batch) -> bool:
+def show_agreement(model: Any, batch: Batch) -> bool:
     console.print("\nThe first batch, beside the manual form", style="bold")
     with console.status("comparing"):
-        found = compare.agreement(fused, batch)
+        found = compare.agreement(model, batch)
     table = new_table("suregrad", "log_softmax + gather", "relative difference")
     gap = abs(found.loss - found.manual_loss) / found.manual_loss if found.manual_loss else 0
     table.add_row("loss", f"{found.loss:.6f}", f"{found.manual_loss:.6f}", f"{gap:.1e}")
@@ -89,20 +91,19 @@ def show_agreement(fused: FusedLoss, batch: Batch) -> bool:
     return found.holds
 
 
-def show_costs(fused: FusedLoss, batch: Batch) -> None:
+def show_costs(model: Any, batch: Batch) -> None:
     live = int((batch.labels != IGNORED).sum())
     heading = f"Forward and backward on {batch.labels.numel()} tokens, {live} of them answers"
     console.print(f"\n{heading}", style="bold")
     table = new_table("suregrad", "stock PyTorch", "stock / suregrad")
-    for name, costs in (("loss alone", compare.loss_costs), ("whole step", compare.step_costs)):
-        with console.status(f"measuring the {name}", refresh_per_second=1):
-            ours, stock = costs(fused, batch)
-        times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, stock)]
-        table.add_row(f"{name}, time", *times, f"{stock.seconds / ours.seconds:.2f}x")
-        if ours.peak_bytes is not None and stock.peak_bytes is not None:
-            peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, stock)]
-            ratio = stock.peak_bytes / max(ours.peak_bytes, 1)
-            table.add_row(f"{name}, peak memory added", *peaks, f"{ratio:.2f}x")
+    with console.status("measuring", refresh_per_second=1):
+        ours, stock = compare.step_costs(model, batch)
+    times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, stock)]
+    table.add_row("time", *times, f"{stock.seconds / ours.seconds:.2f}x")
+    if ours.peak_bytes is not None and stock.peak_bytes is not None:
+        peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, stock)]
+        ratio = stock.peak_bytes / max(ours.peak_bytes, 1)
+        table.add_row("peak memory added", *peaks, f"{ratio:.2f}x")
     console.print(table)
 
 
@@ -122,20 +123,23 @@ def run(options: argparse.Namespace) -> int:
     if cut := sum(example.cut for example in examples):
         console.print(f"{cut} of the records are over {max_length} tokens, and are cut to fit.")
     batch = collate(examples[: options.batch_size])
-    fused = FusedLoss(model.eval(), batch)
+    try:
+        suregrad.fuse(model.eval())
+    except (TypeError, ValueError) as error:
+        raise models.ModelError(str(error)) from None
     optimizer = torch.optim.AdamW(compare.trainable(model), lr=options.learning_rate)
     console.print("\nPre-flight", style="bold")
-    report = suregrad.diagnose(model, lambda: fused(batch), optimizer)
+    report = suregrad.preflight(
+        model, lambda: answer_loss(logits_of(model, batch), batch), optimizer
+    )
     console.print(str(report))
-    if not report.ok:
-        return 1
-    if not show_agreement(fused, batch):
+    if not show_agreement(model, batch):
         console.print("The two do not agree, so training would mean nothing.", style="red")
         return 1
     console.print("\nTraining", style="bold")
-    losses = train(fused, optimizer, examples, options)
+    losses = train(model, optimizer, examples, options)
     console.print(f"  The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
-    show_costs(fused, batch)
+    show_costs(model, batch)
     return 0 if math.isfinite(losses[-1]) else 1
 
 
@@ -145,6 +149,9 @@ def main(arguments: list[str] | None = None) -> int:
     except (DataError, models.ModelError) as error:
         print(error, file=sys.stderr)
         return 2
+    except suregrad.PreflightError as error:
+        print(error, file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
 

@@ -1,14 +1,16 @@
 """suregrad beside plain PyTorch on one batch: the same numbers, in less time and memory."""
 
+import contextlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import suregrad
 from finetune.batches import Batch
-from finetune.losses import FusedLoss, logits_of, manual_loss, stock_loss
+from finetune.losses import answer_loss, logits_of, manual_loss
 from suregrad.bench import measure
 
 _CPU = torch.device("cpu")
@@ -41,45 +43,37 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     return torch.autograd.grad(loss, tensors, allow_unused=True, materialize_grads=True)
 
 
-def agreement(fused: FusedLoss, batch: Batch) -> Agreement:
+@contextlib.contextmanager
+def _unfused(model: Any) -> Iterator[None]:
+    suregrad.unfuse(model)
+    try:
+        yield
+    finally:
+        suregrad.fuse(model)
+
+
+def agreement(model: Any, batch: Batch) -> Agreement:
+    """A fused model's loss, beside the manual form on real logits."""
     results = []
-    for function in (fused, lambda batch: manual_loss(logits_of(fused.model, batch), batch)):
-        loss = function(batch)
-        gradients = _gradients(loss, trainable(fused.model))
+    for function, state in ((answer_loss, contextlib.nullcontext), (manual_loss, _unfused)):
+        with state(model):
+            loss = function(logits_of(model, batch), batch)
+        gradients = _gradients(loss, trainable(model))
         results.append((loss.item(), torch.cat([part.reshape(-1) for part in gradients]).double()))
     (loss, gradient), (manual, expected) = results
     norms = float(gradient.norm()), float(expected.norm())
     return Agreement(loss, manual, *norms, measure.relative_error(gradient, expected))
 
 
-def _costs(passes: list[Callable[[], Any]], repeats: int) -> list[Cost]:
+def costs(model: Any, step: Callable[[], Any], repeats: int = 3) -> list[Cost]:
+    """Of a step on a fused model, and of the same step unfused, in turns."""
+    passes = step, _unfused(model)(step)
     peaks = [measure.peak_bytes(each, _CPU)[1] for each in passes]
     rounds = [[measure.seconds(each, _CPU) for each in passes] for _ in range(repeats)]
     times = map(statistics.median, zip(*rounds, strict=True))
     return [Cost(*pair) for pair in zip(times, peaks, strict=True)]
 
 
-def loss_costs(fused: FusedLoss, batch: Batch) -> list[Cost]:
-    """Of the head and the loss, forward and backward: ours, then stock."""
-    with torch.no_grad():
-        hidden = fused.hidden_and_last_logits(batch)[0].requires_grad_()
-    tensors = [hidden, *trainable(fused.head)]
-    return _costs(
-        [
-            lambda: _gradients(fused.from_hidden(hidden, batch), tensors),
-            lambda: _gradients(stock_loss(fused.head(hidden), batch), tensors),
-        ],
-        repeats=3,
-    )
-
-
-def step_costs(fused: FusedLoss, batch: Batch) -> list[Cost]:
-    """Of the whole model's forward and backward: ours, then stock."""
-    tensors = trainable(fused.model)
-    return _costs(
-        [
-            lambda: _gradients(fused(batch), tensors),
-            lambda: _gradients(stock_loss(logits_of(fused.model, batch), batch), tensors),
-        ],
-        repeats=3,
-    )
+def step_costs(model: Any, batch: Batch) -> list[Cost]:
+    tensors = trainable(model)
+    return costs(model, lambda: _gradients(answer_loss(logits_of(model, batch), batch), tensors))

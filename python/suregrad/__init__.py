@@ -9,11 +9,13 @@ from suregrad.doctor.monitor import Monitor
 from suregrad.doctor.report import Finding, Report
 from suregrad.errors import (
     BackendError,
+    LogitsMaterializedWarning,
     NoLabelsWarning,
     PreflightError,
     TrainingError,
     TrainingWarning,
 )
+from suregrad.fusion.heads import fuse, unfuse
 from suregrad.losses.functional import TokenStats, cross_entropy, linear_cross_entropy, token_stats
 from suregrad.losses.modules import CrossEntropyLoss
 from suregrad.version import __version__
@@ -22,6 +24,7 @@ __all__ = [
     "BackendError",
     "CrossEntropyLoss",
     "Finding",
+    "LogitsMaterializedWarning",
     "Monitor",
     "NoLabelsWarning",
     "PreflightError",
@@ -33,7 +36,9 @@ __all__ = [
     "backend_info",
     "cross_entropy",
     "diagnose",
+    "fuse",
     "linear_cross_entropy",
     "preflight",
     "token_stats",
+    "unfuse",
 ]

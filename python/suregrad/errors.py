@@ -14,6 +14,10 @@ class NoLabelsWarning(UserWarning):
     """A mean was taken over no live token, or over a zero denominator, so nothing is learnt."""
 
 
+class LogitsMaterializedWarning(UserWarning):
+    """A fused model's logits had to be built. They are right, but take their usual memory."""
+
+
 class _ReportError(RuntimeError):
     def __init__(self, report: "Report") -> None:
         super().__init__(str(report))

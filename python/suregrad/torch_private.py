@@ -29,6 +29,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is neither a subclass, nor batched by vmap, nor being traced."""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor:
         return False
+    if torch._C._get_tracing_state() is not None:
+        return False
     functorch = torch._C._functorch
     if functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor):
         return False
@@ -223,7 +225,7 @@ def without_compiler() -> AbstractContextManager[Any]:
 
 def graph_break(function: Callable[..., Any]) -> Any:
     """`torch.compiler.disable` for what traced code calls. It imports the compiler when called."""
-    return torch._disable_dynamo(function)
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
 
 def opaque_to_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

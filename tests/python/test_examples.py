@@ -9,10 +9,10 @@ import transformers
 
 import dpo
 import silent_failures
+import suregrad
 from finetune import __main__ as demo
 from finetune import compare, models
 from finetune.batches import collate, tokenize
-from finetune.losses import FusedLoss
 from finetune.records import DataError, Record, read_records
 from support import run_python
 
@@ -97,7 +97,7 @@ def test_the_demos_loss_follows_the_models_own_logits(kind, options):
     config = transformers.AutoConfig.for_model(kind, **sizes, **options)
     model = models._with_lora(transformers.AutoModelForCausalLM.from_config(config)).eval()
     batch = collate([tokenize(record, BYTES, 99) for record in RECORDS])
-    found = compare.agreement(FusedLoss(model, batch), batch)
+    found = compare.agreement(suregrad.fuse(model, strict=True), batch)
     assert found.loss == pytest.approx(found.manual_loss, rel=1e-5)
     assert found.gradient_error < 1e-4
     assert found.gradient_norm > 0
@@ -120,8 +120,7 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
         "suregrad found no error",
         "randomly initialised",
         "log_softmax + gather",
-        "loss alone",
-        "whole step",
+        "stock / suregrad",
     ):
         assert words in printed
     first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()

@@ -26,10 +26,14 @@ with contextlib.suppress(BackendError):
     _KEEPS_BFLOAT16 = library.info().isa == b"avx512bf16"
 
 
-def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The backend that `name` stands for. A named one that cannot run raises."""
+def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}.")
+
+
+def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The backend that `name` stands for. A named one that cannot run raises."""
+    check_name(name)
     if name == "portable" or (name == "auto" and (device.type != "cpu" or library.LOAD_ERROR)):
         return "portable"
     if name == "auto":

@@ -86,7 +86,7 @@ def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None)
         check_per_entry("linear_bias", linear_bias, linear_weight.shape[0], input.device)
 
 
-def _active_autocast(kind: str) -> torch.dtype | None:
+def active_autocast(kind: str) -> torch.dtype | None:
     # Old compilers cannot trace is_autocast_available, so the usual devices do without it.
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
@@ -96,7 +96,7 @@ def autocast_dtype(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
 ) -> torch.dtype | None:
     """What autocast rounds the operands to. Raises unless they then have one dtype."""
-    round_to = _active_autocast(input.device.type)
+    round_to = active_autocast(input.device.type)
     if input.dtype == torch.float64 or round_to not in (torch.bfloat16, torch.float16):
         round_to = None
     for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):

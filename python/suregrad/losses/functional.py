@@ -1,6 +1,6 @@
 """The loss functions that users call. torch.compile traces them, down to one operator each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ class TokenStats(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     argmax: Tensor
+
+
+class DeferredLogits(Tensor):
+    """The base of the logits that a fused model returns, which `cross_entropy` must not read."""
+
+    def score(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
 
 
 def _head(
@@ -179,6 +186,20 @@ def cross_entropy(
     ``input`` is ``[C]``, ``[N, C]`` or ``[N, C, d1, ...]``, as in ``F.cross_entropy``. The other
     arguments are those of `linear_cross_entropy`.
     """
+    if isinstance(input, DeferredLogits):
+        options = {
+            "weight": weight,
+            "reduction": reduction,
+            "ignore_index": ignore_index,
+            "label_smoothing": label_smoothing,
+            "token_weight": token_weight,
+            "divisor": divisor,
+            "logit_scale": logit_scale,
+            "softcap": softcap,
+            "z_loss": z_loss,
+            "backend": backend,
+        }
+        return input.score(target, options)
     target = checks.check_logits(input, target)
     head = _head(
         (input.movedim(1, -1) if input.ndim > 2 else input, None, None),
@@ -220,19 +241,35 @@ def token_stats(
     The first three are differentiable, alone or together. The arguments are those of
     `linear_cross_entropy`.
     """
-    head = _head(
+    found = all_token_stats(
         (input, linear_weight, linear_bias),
-        None,
-        _check_linear(input, linear_weight, linear_bias, target),
+        target,
+        ignore_index=ignore_index,
+        shift=shift,
         logit_scale=logit_scale,
         softcap=softcap,
         memory_budget=memory_budget,
         backend=backend,
     )
+    return TokenStats(*found[:4])
+
+
+def all_token_stats(
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    target: Tensor,
+    *,
+    ignore_index: int | None,
+    shift: int = 0,
+    smooth: bool = False,
+    **head_options: Any,
+) -> tuple[Tensor, ...]:
+    """Those of `token_stats`, and with `smooth` the sum of -log p over the vocabulary."""
+    head = _head(operands, None, _check_linear(*operands, target), **head_options)
     options = stats_operator.Options(
         target,
         checks.ignore_index(ignore_index),
         checks.shift(shift, target),
         any(schedule.needs_of(head)),
+        smooth,
     )
-    return TokenStats(*stats_operator.compute(head, options))
+    return stats_operator.compute(head, options)

@@ -89,8 +89,8 @@ def solve(
     frozen = operator.loss(*operands, *plain, *options, [True, False, False], schedule.EARLY)
     results.update(_named("frozen head", frozen[-3:]))
 
-    _, entropy, logsumexp, argmax, *state = operator.token_stats(
-        *operands, *plain, target, -100, 0, True
+    _, entropy, logsumexp, argmax, *state, _ = operator.token_stats(
+        *operands, *plain, target, -100, 0, True, False
     )
     results.update({"entropy": entropy, "logsumexp": logsumexp, "argmax": argmax})
     coefficients = (None, None, upstream, None, upstream)

@@ -1,0 +1,115 @@
+"""One call of a fused linear layer: all that is needed to compute its output later."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from suregrad import torch_private
+from suregrad.losses import checks
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 8
+
+
+class Settings(NamedTuple):
+    strict: bool = False
+    memory_budget: int | None = None
+    backend: str = "auto"
+
+
+class Mode(NamedTuple):
+    """The thread's state at a call, under which it is computed later."""
+
+    device_type: str
+    autocast: torch.dtype | None
+    grad: bool
+    inference: bool
+
+    @classmethod
+    def now(cls, device: torch.device) -> "Mode":
+        autocast = checks.active_autocast(device.type)
+        return cls(
+            device.type, autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        )
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self.inference))
+            if self.autocast != checks.active_autocast(self.device_type):
+                on = self.autocast is not None
+                stack.enter_context(torch.autocast(self.device_type, self.autocast, on))
+            with torch.set_grad_enabled(self.grad):
+                yield
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    most = (_SAMPLED_ROWS, _SAMPLED_COLUMNS)[: tensor.ndim]
+    steps = (max(size // count, 1) for size, count in zip(tensor.shape, most, strict=True))
+    return tensor.detach()[tuple(slice(None, None, step) for step in steps)]
+
+
+def _is_same(now: Tensor, then: Tensor) -> bool:
+    if (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
+        return False
+    return torch.equal(now, then) or torch.equal(now.nan_to_num(), then.nan_to_num())
+
+
+_waiting: "weakref.WeakSet[Source]" = weakref.WeakSet()
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if sources := list(_waiting):
+        groups = optimizer.param_groups
+        stepped = {id(x) for group in groups for x in group["params"] if x.grad is not None}
+        for source in sources:
+            source.stepped |= any(id(each) in stepped for each in source.parameters())
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Fused optimizers change a weight without telling autograd."""
+    register_optimizer_step_post_hook(torch_private.opaque_to_compiler(_after_step))
+
+
+class Source:
+    def __init__(self, layer: nn.Module, hidden: Tensor, weights: list[Tensor]) -> None:
+        """`weights` holds the weight, and the bias if there is one."""
+        # An inference tensor would not tell if it were overwritten.
+        hidden = hidden.clone() if hidden.is_inference() else hidden
+        self.operands = [hidden, *weights]
+        self.mode = Mode.now(hidden.device)
+        self.stepped = False
+        self._layer = layer
+        self._versions = list(map(torch_private.version, self.operands))
+        self._samples = [_sample(each).clone() for each in weights]  # `.data` hides a write too
+        _waiting.add(self)
+
+    def parameters(self) -> list[Tensor]:
+        return [*self.operands[1:], *self._layer.parameters()]
+
+    @contextlib.contextmanager
+    def readable(self) -> Iterator[None]:
+        """Raises unless the operands are as they were at the call."""
+        versions = list(map(torch_private.version, self.operands))
+        if versions[0] != self._versions[0]:
+            raise RuntimeError(
+                "The hidden states were changed in place after the fused head took them, so its "
+                "logits can no longer be computed. Change a copy of them instead."
+            )
+        pairs = zip(self.operands[1:], self._samples, strict=True)
+        changed = self.stepped or versions != self._versions
+        if changed or not all(_is_same(_sample(now), then) for now, then in pairs):
+            raise RuntimeError(
+                "The head's weight has changed since these logits were deferred, so they can no "
+                "longer be computed. Read them before the optimizer's step: take the argmax or "
+                "the metric then, or keep a .clone() made under torch.no_grad()."
+            )
+        yield

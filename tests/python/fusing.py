@@ -1,0 +1,50 @@
+"""Runs the same code on a model and on its fused copy, and compares all that comes of it."""
+
+import copy
+
+import torch
+from torch import nn
+
+import suregrad
+from support import assert_close
+
+
+class Plain(nn.Module):
+    def __init__(self, vocab=23, bias=True):
+        super().__init__()
+        self.embed, self.output = nn.Embedding(vocab, 8), nn.Linear(8, vocab, bias)
+
+    def forward(self, tokens):
+        return self.output(self.embed(tokens).tanh())
+
+
+def fused_copy(model, strict=True, **options):
+    options = {"head": "output", **options} if isinstance(model, Plain) else options
+    return suregrad.fuse(copy.deepcopy(model), strict=strict, **options)
+
+
+def outcome(model, loss_of):
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = loss_of(model)
+    loss.backward()
+    return loss, [x.grad for x in model.parameters()]
+
+
+def assert_same_gradients(found, expected, tolerance=2e-5):
+    """Each parameter's, against its own size or a small share of the largest."""
+    largest = max(float(x.detach().norm()) for x in expected if x is not None)
+    for number, (mine, right) in enumerate(zip(found, expected, strict=True)):
+        if right is None:
+            assert mine is None or not mine.any()
+        else:
+            assert_close(mine, right, tolerance, f"gradient {number}", floor=0.05 * largest)
+
+
+def check_fused(model, loss_of, fused=None, exact=torch.float64, tolerance=2e-5):
+    """Against the unfused model in `exact`. A fused copy is strict, so it built no logits."""
+    fused = fused or fused_copy(model)
+    loss, gradients = outcome(fused, loss_of)
+    expected, expected_gradients = outcome(copy.deepcopy(model).to(exact), loss_of)
+    assert_close(loss, expected, tolerance, "loss", floor=1e-2)
+    assert_same_gradients(gradients, expected_gradients, tolerance)
