@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 
 MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # One stamp for each checkout, because several may share an environment.
 STAMP := $(VENV)/.suregrad-$(firstword $(shell echo '$(CURDIR)' | cksum))
-LIBRARY_SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f)
+LIBRARY_SOURCES := pyproject.toml scripts/trainers.txt CMakeLists.txt $(shell find cmake include src -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
 .PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
@@ -42,7 +43,7 @@ test-sanitized: $(STAMP)-test
 	scripts/test-c.sh sanitized $(JOBS)
 
 test-python: $(STAMP)-test
-	'$(BIN)/python' -m pytest -q $(ARGS)
+	'$(BIN)/python' -m pytest -q $(WORKERS) $(ARGS)
 
 test-all: test test-platforms test-oldest
 
@@ -53,7 +54,7 @@ test-platforms: $(STAMP)-test
 
 test-oldest:
 	$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt
-	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(ARGS)
+	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) $(ARGS)
 
 lint: $(STAMP)-lint
 	@clang-format --dry-run --Werror $(C_FILES)

@@ -50,7 +50,12 @@ def main(environment: str, extra: str, *pip_options: str) -> int:
         )
     print(f"Installing suregrad[{extra}] into {environment} ...", flush=True)
     install = [python, "-m", "pip", "install", "--quiet", *pip_options]
-    return subprocess.call([*install, "--editable", f".[{extra}]"])
+    status = subprocess.call([*install, "--editable", f".[{extra}]"])
+    if status or extra != "test" or pip_options:
+        return status
+    # A folder of their own keeps their old torchao from peft and transformers.
+    apart = ["--no-deps", "--upgrade", "--target", Path(environment, "trainers")]
+    return subprocess.call([*install, *apart, "-r", Path(__file__).with_name("trainers.txt")])
 
 
 if __name__ == "__main__":

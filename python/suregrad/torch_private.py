@@ -160,6 +160,35 @@ def autocast_off() -> AbstractContextManager[Any]:
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
 
 
+def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def forward_hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+
+
+def output_hooks(module: nn.Module) -> list[Any]:
+    """Those that see a module's output or its gradient."""
+    tables = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    return not (module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+
+
+def run_pre_hooks(module: nn.Module, input: Any, wanted: Callable[[Any], bool]) -> Any:
+    """What a module's forward would get for one input."""
+    args: Any = (input,)
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if wanted(hook) and key in module._forward_pre_hooks_with_kwargs:
+            args = (hook(module, args, {}) or (args,))[0]
+        elif wanted(hook) and (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args[0]
+
+
 def without_mode_key(argument: Any) -> Any:
     """torch.library gives its Functions the dispatch keys of the call, a mode's among them."""
     if not isinstance(getattr(argument, "keyset", None), torch._C.DispatchKeySet):

@@ -10,7 +10,12 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("page", "trained"),
-    [("README.md", "hidden"), ("docs/losses.md", "hidden"), ("docs/doctor.md", "model")],
+    [
+        ("README.md", "model"),
+        ("docs/models.md", "model"),
+        ("docs/losses.md", "hidden"),
+        ("docs/doctor.md", "model"),
+    ],
 )
 def test_the_examples_run(page, trained):
     names = {}

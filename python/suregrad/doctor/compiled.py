@@ -132,11 +132,12 @@ class Comparison:
         eager = self._passes("running the model eagerly", eager=True)
         noise: list[list[Pass]] = []
         for number, (right, found) in enumerate(zip(eager, compiled, strict=False)):
-            if not noise and self._apart(right, found, []):
+            if not noise and self._steps.replicas.any(bool(self._apart(right, found, []))):
                 stage = "measuring how much rounding matters"
                 noise = [self._passes(stage, True, seed) for seed in range(_NOISE_RUNS)]
-            if names := self._apart(right, found, [x[number] for x in noise if len(x) > number]):
-                return self._finding(right, found, names, locate)
+            names = self._apart(right, found, [x[number] for x in noise if len(x) > number])
+            if self._steps.replicas.any(bool(names)):
+                return self._finding(right, found, names, locate) if names else None
         return None
 
     def _finding(self, eager: Pass, compiled: Pass, names: list[str], locate: bool) -> Finding:

@@ -100,8 +100,6 @@ def _replace_tensors(steps: Steps, convert: Callable[[Any], Any]) -> dict[int, A
 def _converted(
     steps: Steps, convert: Callable[[Any], Any], methods: dict[Any, Any], compiled: bool
 ) -> Iterator[None]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise NotImplementedError("a distributed model cannot be converted")
     replaced = _replace_tensors(steps, convert)
     converting = _Converting(convert, methods, replaced)
 

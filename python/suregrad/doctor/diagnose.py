@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from suregrad.doctor import compiled, conclusions, cures
+from suregrad import torch_private
+from suregrad.doctor import compiled, conclusions, cures, sharding
 from suregrad.doctor.conclusions import Folder
 from suregrad.doctor.observer import MOST_OVERFLOWS, LossWithoutGradient, Observer
 from suregrad.doctor.progress import Progress
@@ -34,6 +35,7 @@ class _Examination:
             self.observer = Observer(steps.subject(), steps.progress, capture=save_to is not None)
             self.observer.on_leaf = self.observer.watch.on_generator = steps.snapshot.add
             self.observer.watch.on_module = steps.snapshot.add_buffers
+            self.observer.before_step = lambda optimizer: steps.replicas.note_gradients()
             self.evidence = self.observer.evidence
             try:
                 with self.observer.observing():
@@ -45,19 +47,20 @@ class _Examination:
                     raise
                 complete, crash = False, first_line(error)
             self.observer.finish()
+            steps.replicas.join_shards(self.observer.subject, self.evidence)
             self.report = conclusions.of_training(
                 self.observer.subject, self.evidence, save_to, complete
             )
         if crash:
             self.report.unchecked.append(f"the rest of the step, which then raised {crash}")
 
+    def _has_failed(self) -> bool:
+        drives_itself = self._steps.drives_itself
+        failed = self.observer.has_failed if drives_itself else self.evidence.has_numeric_error
+        return failed or not self.evidence.backward_passes
+
     def _is_done(self) -> bool:
         observer = self.observer
-        failed = (
-            observer.has_failed if self._steps.drives_itself else self.evidence.has_numeric_error
-        )
-        if failed or not self.evidence.backward_passes:
-            return True
         if self.calls < self._count or 0 < self.evidence.overflows < MOST_OVERFLOWS:
             return False
         waits = self._steps.drives_itself and observer.subject.optimizers
@@ -76,15 +79,19 @@ class _Examination:
             # These may have been given a gradient by hand, without a backward pass.
             trainable, history = self.observer.subject.trainable, self.evidence.history
             self.observer.read_gradients([x for x in trainable if not history(x).had_gradient])
-            if self._is_done():
-                return
+            anywhere = self._steps.replicas.any
+            if not self._steps.drives_itself:
+                self._steps.replicas.note_gradients()
+            with torch_private.unobserved():
+                if anywhere(self._has_failed()) or not anywhere(not self._is_done()):
+                    return
 
     @property
     def uses_compiler(self) -> bool:
         return self.observer.watch.locator.saw_compiled_call
 
     def compare_compiled(self, locate: bool) -> None:
-        if self.report.errors:
+        if self._steps.replicas.any(bool(self.report.errors)):
             self.report.unchecked.append("the compiled model: it has an error when run eagerly too")
             return
         finding = compiled.Comparison(self._steps, self.evidence, self.calls, self._setting).run(
@@ -148,12 +155,26 @@ def diagnose(
     given = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
     with Progress() as progress:
         runner = Steps(model, step, given, progress)
+        plan = Report(
+            sharding.live_findings(model), verified={"parameter": len(list(model.parameters()))}
+        )
+        # A model that FSDP holds wrongly would crash, on some ranks only.
+        if runner.replicas.any(bool(plan.errors and runner.units)):
+            plan.unchecked.append("the steps: they were not run, because the sharding is wrong")
+            runner.replicas.conclude(plan)
+            return plan
         first = _Examination(runner, steps, "checking", contextlib.nullcontext, save_to)
+        report = first.report
         if first.uses_compiler:
-            first.compare_compiled(locate=True)
-        if first.report.errors and first.report.errors[0].kind in _CURABLE:
-            _try_cures(runner, steps, first, first.report.errors[0])
-    return first.report
+            first.compare_compiled(locate=not runner.replicas.exist)
+        if report.errors and report.errors[0].kind in _CURABLE:
+            if runner.replicas.exist:
+                report.unchecked.append("cures: they are tried only in a single process")
+            else:
+                _try_cures(runner, steps, first, report.errors[0])
+        report.findings[:0] = plan.findings
+        runner.replicas.conclude(report)
+    return report
 
 
 def preflight(

@@ -60,6 +60,7 @@ class Evidence:
     overflows: int = 0  # steps that a GradScaler skipped, since the last that it let through
     scales_loss: bool = False
     communications: int = 0
+    all_shards: bool = False  # the histories cover the other ranks' shards too
 
     unlabelled: Site | None = None  # the first loss whose labels were all ignored
     saw_labels: bool = False

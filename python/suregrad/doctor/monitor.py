@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from suregrad import torch_private
+from suregrad.distributed import world
 from suregrad.doctor import branches, host, scan, updates
 from suregrad.doctor.places import BACKWARD, OPTIMIZER
 from suregrad.doctor.report import ERROR, WARNING, Finding, Report
@@ -38,6 +39,23 @@ def _largest(tensors: Sequence[Tensor]) -> list[float]:
         norms = torch_private.norms([tensors[number] for number in numbers])
         sizes.update(zip(numbers, torch.stack([x.float() for x in norms]).tolist(), strict=True))
     return list(sizes.values())
+
+
+def _over_shards(parameters: Sequence[Any], sizes: dict[Tensor, float]) -> dict[Tensor, float]:
+    """So that all ranks judge alike: a shard may be zero while its gradient is healthy."""
+    by_mesh = defaultdict(list)
+    for parameter in filter(world.is_dtensor, parameters):
+        by_mesh[parameter.device_mesh].append(parameter)
+    joined = dict(sizes)
+    for mesh, members in by_mesh.items():
+        found = torch.tensor([sizes.get(x, 0.0) for x in members], device=mesh.device_type)
+        found = found.nan_to_num(math.inf, math.inf)
+        for dim in range(mesh.ndim):
+            found = world.reduced(found, mesh.get_group(dim), "MAX")
+        joined.update(
+            (x, size) for x, size in zip(members, found.tolist(), strict=True) if x in sizes
+        )
+    return joined
 
 
 class Monitor:
@@ -128,7 +146,8 @@ class Monitor:
         }
         with torch.no_grad():
             present = {x: host.local(x.grad) for x in groups if x.grad is not None}
-            sizes = dict(zip(present, _largest(list(present.values())), strict=True))
+            own = dict(zip(present, _largest(list(present.values())), strict=True))
+            sizes = _over_shards(list(groups), own)
             if spoilt := [x for x, size in sizes.items() if not math.isfinite(size)]:
                 what = "had NaN or Inf in the gradient. The weights have not been changed."
                 self._stop(self._finding("non_finite", spoilt, what, _DIAGNOSE, BACKWARD))
@@ -136,7 +155,7 @@ class Monitor:
                 self._checks += 1
                 self._alive = [x for x, size in sizes.items() if size > 0]
                 self._check_dead(list(groups))
-                self._place_probes(groups, sizes)
+                self._place_probes(groups, own)
 
     # ---- Gradients that have died ----------------------------------------------------------------
 
@@ -144,7 +163,7 @@ class Monitor:
         alive = set(self._alive)
         self._came_back |= alive & self._was_alive & self._dead.keys()
         self._was_alive |= alive
-        dead = [x for x in parameters if x not in alive and host.local(x).numel()]
+        dead = [x for x in parameters if x not in alive and x.numel()]
         self._dead = Counter({x: self._dead[x] + 1 for x in dead})
         overdue = [x for x in dead if self._dead[x] >= self._patience]
         if not overdue or (alive and self._warned.issuperset(overdue)):

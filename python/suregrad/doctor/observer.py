@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from suregrad import torch_private
+from suregrad.distributed import fsdp
 from suregrad.doctor import host, places, scan, updates
 from suregrad.doctor.evidence import Arrival
 from suregrad.doctor.functions import FunctionWatch
@@ -113,9 +114,10 @@ class Observer:
         with torch_private.unobserved():
             for node in places.nodes_from([loss.grad_fn for loss in losses]):
                 if hasattr(node, "variable"):
-                    self.on_leaf(node.variable)
-                    if isinstance(node.variable, torch.nn.Parameter):
-                        self.evidence.leaves.add(node.variable)
+                    leaf = fsdp.sharded_twin(node.variable)
+                    self.on_leaf(leaf)
+                    if isinstance(leaf, torch.nn.Parameter):
+                        self.evidence.leaves.add(leaf)
                 elif "CppNode<" in node.name():
                     self._watch_cpp_node(node)
             if not outermost:

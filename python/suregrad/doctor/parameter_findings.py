@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from suregrad.distributed import world
 from suregrad.doctor import branches, host, places, scan, updates
 from suregrad.doctor.evidence import Evidence
 from suregrad.doctor.numeric_findings import caller, located
@@ -185,6 +186,10 @@ class ParameterReview:
         return moving & causes.keys()
 
     def _review_zeros(self, parameters: list[Tensor]) -> None:
+        if not self._evidence.all_shards and any(map(self._is_alive, self._subject.trainable)):
+            shards = list(filter(world.is_dtensor, parameters))
+            self._leave_unchecked(shards, "this rank's shard of their gradient is zero")
+            parameters = [x for x in parameters if not world.is_dtensor(x)]
         waiting = self._waiting(parameters) - set(self._root.parameters if self._root else ())
         self._leave_unchecked(
             list(waiting), "their gradient is zero until a parameter that starts at zero has moved"

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from suregrad import torch_private
+from suregrad.distributed import fsdp
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 _HIDDEN, _LIBRARY, _OWN, _MODULE_CALL, _COMPILED_CALL = range(5)
@@ -109,7 +110,7 @@ def nodes_from(starts: Sequence[Any]) -> Iterator[Any]:
 
 
 def leaves_from(starts: Sequence[Any]) -> list[Tensor]:
-    return [node.variable for node in nodes_from(starts) if hasattr(node, "variable")]
+    return [fsdp.sharded_twin(x.variable) for x in nodes_from(starts) if hasattr(x, "variable")]
 
 
 class Locator:

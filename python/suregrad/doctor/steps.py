@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from suregrad.distributed import fsdp
 from suregrad.doctor.progress import Progress
+from suregrad.doctor.replicas import Replicas
 from suregrad.doctor.state import Snapshot
 from suregrad.doctor.subject import Subject, grouped, unwrapped
 from suregrad.errors import NoLabelsWarning
@@ -28,11 +30,18 @@ class Steps:
     ) -> None:
         self.model, self._step, self.progress = model, step, progress
         self.optimizers = list(map(unwrapped, optimizers))
+        self.units, self.replicas = fsdp.units_in(model), Replicas(model)
+        self._reshard()
+        self.replicas.note_weights()
         self.snapshot = Snapshot(model)
         for optimizer in self.optimizers:
             self.snapshot.add_optimizer(optimizer)
         self.found_optimizers: list[Optimizer] = []
         self.drives_itself = False  # the step runs backward and the optimizer
+
+    def _reshard(self) -> None:
+        for unit in self.units:
+            unit.reshard()
 
     def subject(self) -> Subject:
         return Subject(self.model, [*self.optimizers, *self.found_optimizers])
@@ -62,6 +71,7 @@ class Steps:
                 with setting():
                     yield
         finally:
+            self._reshard()
             self.snapshot.restore()
 
     def _loss(self) -> Tensor | None:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from suregrad import torch_private
+from suregrad.distributed import fsdp
 from suregrad.doctor import host
 
 
@@ -66,7 +67,7 @@ class Subject:
             if self._names.setdefault(id(module), name) == name:
                 self.modules[name] = module
         for name, parameter in model.named_parameters(prefix=prefix):
-            self.add_parameter(name, parameter)
+            self.add_parameter(name, fsdp.sharded_twin(parameter))
 
     def add_parameter(self, name: str, parameter: Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:

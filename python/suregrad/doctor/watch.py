@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from suregrad import torch_private
+from suregrad.distributed import fsdp
 from suregrad.doctor import host, places, reproducer
 from suregrad.doctor.evidence import Evidence
 from suregrad.doctor.places import BACKWARD, FORWARD, OPTIMIZER, Locator, Place, Site
@@ -117,7 +118,7 @@ class Watch(torch_private.DispatchMode):
             if tensor.requires_grad and (
                 isinstance(tensor, torch.nn.Parameter) or self.subject.name_of(tensor) is not None
             ):
-                history = evidence.history(tensor)
+                history = evidence.history(fsdp.sharded_twin(tensor))
                 history.used_at = history.used_at or place
                 history.used_with_grad |= torch.is_grad_enabled() or place.function is not None
         cuts = about.name == "detach" and inputs[0].requires_grad and place.lines

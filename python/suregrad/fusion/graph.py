@@ -8,7 +8,6 @@ from torch.autograd.function import once_differentiable
 
 from suregrad import torch_private
 from suregrad.fusion.recipe import Recipe
-from suregrad.losses import chunks
 
 
 class Placed(torch.autograd.Function):
@@ -26,12 +25,18 @@ class Placed(torch.autograd.Function):
         recipe, needs = ctx.recipe, ctx.needs_input_grad[2:]
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
+        for hook in recipe.family.hooks:
+            hook(upstream)
         flat = upstream.movedim(recipe.axis, -1).reshape(recipe.rows.numel(), recipe.vocab)
-        with recipe.readable():
-            found = chunks.gradients_by_chunks(
-                recipe.reader(), [slice(None)], recipe.operands, needs, flat
-            )
-        return None, None, *found
+        with torch.enable_grad(), recipe.readable():
+            given = [
+                x.detach().requires_grad_(n) for x, n in zip(recipe.operands, needs, strict=True)
+            ]
+            logits = recipe.reader()(slice(None), given)
+            wanted = [x for x in given if x.requires_grad and logits.requires_grad]
+            found = torch.autograd.grad(logits, wanted, flat, allow_unused=True) if wanted else ()
+        gradients = dict(zip(wanted, found, strict=True))
+        return None, None, *map(gradients.get, given)
 
 
 class Filled(torch.autograd.Function):
@@ -61,6 +66,8 @@ class Tied(torch.autograd.Function):
 
 def tied(result: Tensor, recipe: Recipe) -> Tensor:
     """A result that bypassed the placeholders still does what wrappers hung on them."""
+    for hook in recipe.family.hooks if result.requires_grad else ():
+        result.register_hook(hook)
     if result.requires_grad and recipe.anchors:
         return Tied.apply(result, *recipe.anchors)  # type: ignore[no-any-return]
     return result

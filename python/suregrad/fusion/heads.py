@@ -14,14 +14,16 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from suregrad import backends, torch_private
+from suregrad.distributed import fsdp
 from suregrad.fusion import placeholder, source
 from suregrad.fusion.recipe import Recipe
 from suregrad.fusion.source import Settings, Source
 from suregrad.losses import checks
+from suregrad.losses.heads import LINEAR_FORWARDS, is_tied_linear, obstacle
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SETTINGS = "_suregrad_settings"
+_SETTINGS, _LENDER = "_suregrad_settings", "_suregrad_lender"
 
 
 class Fused:
@@ -43,17 +45,16 @@ def _is_ordinary(hidden: Tensor, weights: list[Tensor]) -> bool:
     return hidden.numel() > 0
 
 
-@torch_private.graph_break
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    weights = [each for each in (layer.weight, layer.bias) if each is not None]
-    settings = vars(layer).get(_SETTINGS)
+def _linear(
+    settings: Settings | None, owner: nn.Module, input: Tensor, weights: list[Tensor]
+) -> Tensor:
     if settings is None or not isinstance(input, Tensor):
         return F.linear(input, *weights)
     decodes = not torch.is_grad_enabled() and input.ndim > 2 and input.shape[-2] == 1
     if decodes or torch_private.in_function_forward():
         return F.linear(input, *weights)
     if _is_ordinary(input, weights):
-        return placeholder.place(Recipe.of_call(Source(layer, input, weights), settings))
+        return placeholder.place(Recipe.of_call(Source(owner, input, weights), settings))
     logits = F.linear(input, *weights)
     if torch.is_grad_enabled() and type(weights[0].data) is not Tensor and not logits.is_meta:
         cause = f"A head whose weight is a {type(weights[0].data).__name__}"
@@ -61,12 +62,29 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return logits
 
 
+@torch_private.graph_break
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    weights = [each for each in (layer.weight, layer.bias) if each is not None]
+    return _linear(vars(layer).get(_SETTINGS), layer, input, weights)
+
+
+@torch_private.graph_break
+def _tied_forward(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
+    """Of the module inside a TiedLinear, which is handed the embedding's weight."""
+    return _linear(vars(layer).get(_SETTINGS), vars(layer)[_LENDER], x, [weight])
+
+
+LINEAR_FORWARDS.append(_forward)
+
+
 @functools.cache
 def _fused_class(base: Any) -> type:
     def reduce(layer: nn.Module, protocol: int) -> Any:
         """It is pickled unfused, and so loads without suregrad."""
         state = {
-            k: v for k, v in vars(layer).items() if k not in (_SETTINGS, "_compiled_call_impl")
+            k: v
+            for k, v in vars(layer).items()
+            if k not in (_SETTINGS, _LENDER, "_compiled_call_impl")
         }
         return copyreg._reconstructor, (base, object, None), state  # type: ignore[attr-defined]
 
@@ -76,26 +94,10 @@ def _fused_class(base: Any) -> type:
         twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
-    members = {"forward": _forward, "__reduce_ex__": reduce, "__module__": __name__}
+    forward = _forward if issubclass(base, nn.Linear) else _tied_forward
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
     members |= {} if hasattr(base, "__deepcopy__") else {"__deepcopy__": deepcopy}
     return type(base.__name__, (base, Fused), members)
-
-
-def _obstacle(layer: nn.Module) -> str | None:
-    """Why the layer's output may be more than F.linear of its weight and bias."""
-    name = type(layer).__name__
-    if not isinstance(layer, nn.Linear):
-        return f"{name} is not a torch.nn.Linear"
-    if type(layer).forward not in (nn.Linear.forward, _forward):
-        return f"{name} has a forward of its own"
-    if "forward" in vars(layer):
-        return "its forward has been replaced, as accelerate's device_map and offloading do"
-    kind = type(layer.weight.data)
-    if layer.weight.dtype not in checks.FLOATS or (
-        kind is not Tensor and kind.__name__ != "DTensor"
-    ):
-        return f"its weight is quantised ({kind.__name__} of {layer.weight.dtype})"
-    return None
 
 
 def _output_layers(head: nn.Module) -> list[nn.Module]:
@@ -123,7 +125,7 @@ def _follow_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> 
     if old is None or new is None or not hasattr(old, "out_features"):
         return
     settings = next(filter(None, (vars(each).get(_SETTINGS) for each in old.modules())), None)
-    if settings is not None and not any(map(_obstacle, layers := _output_layers(new))):
+    if settings is not None and not any(map(obstacle, layers := _output_layers(new))):
         for layer in layers:
             _swap(layer, settings)
 
@@ -134,11 +136,22 @@ def _install_hooks() -> None:
     source.watch_optimizers()
 
 
-def _find_head(model: nn.Module, head: nn.Module | str | None) -> nn.Module:
+def _tied_linears(model: nn.Module) -> dict[str, Any]:
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if is_tied_linear(value)
+    }
+
+
+def _find_head(model: nn.Module, head: Any) -> Any:
     if isinstance(head, str):
-        if head not in dict(model.named_modules(remove_duplicate=False)):
+        if head not in dict(model.named_modules(remove_duplicate=False)) | _tied_linears(model):
             raise ValueError(f"head is {head!r}, but the model has no module of that name.")
-        return model.get_submodule(head)
+        return _tied_linears(model).get(head) or model.get_submodule(head)
+    if any(each is head for each in _tied_linears(model).values()):
+        return head
     if head is not None:
         if not isinstance(head, nn.Module):
             raise TypeError(f"head is a {type(head).__name__}, but must be a module or its name.")
@@ -154,9 +167,7 @@ def _find_head(model: nn.Module, head: nn.Module | str | None) -> nn.Module:
     )
 
 
-def fuse(
-    model: Model, *, head: nn.Module | str | None = None, strict: bool = False, **options: Any
-) -> Model:
+def fuse(model: Model, *, head: Any = None, strict: bool = False, **options: Any) -> Model:
     """Makes a model's head return deferred logits, so that its loss never builds them.
 
     The model is changed in place and returned. Its losses and gradients stay what they were.
@@ -176,10 +187,11 @@ def fuse(
     settings = Settings(bool(strict), **options)
     checks.memory_budget(settings.memory_budget)
     backends.check_name(settings.backend)
-    layers = _output_layers(_find_head(model, head))
-    for obstacle in filter(None, map(_obstacle, layers)):
+    if is_tied_linear(head := _find_head(model, head)):
+        layers, vars(head.linear)[_LENDER] = [head.linear], head.tied_module
+    elif reason := next(filter(None, map(obstacle, layers := _output_layers(head))), None):
         raise TypeError(
-            f"The head cannot be fused: {obstacle}. suregrad.LinearCrossEntropyLoss takes any head."
+            f"The head cannot be fused: {reason}. suregrad.LinearCrossEntropyLoss takes any head."
         )
     _install_hooks()
     for layer in layers:
@@ -189,8 +201,11 @@ def fuse(
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place. A model that is not fused is left as it is."""
-    for layer in model.modules():
-        vars(layer).pop(_SETTINGS, None)
+    for layer in (*model.modules(), *(each.linear for each in _tied_linears(model).values())):
+        owner = vars(layer).get(_LENDER, layer)
+        for unit in fsdp.owners_of([owner]) if vars(layer).pop(_SETTINGS, None) else ():
+            unit.keep_gathered(False)
         if Fused in type(layer).__bases__:
             layer.__class__ = type(layer).__bases__[0]
+            vars(layer).pop(_LENDER, None)
     return model

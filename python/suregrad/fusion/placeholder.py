@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from suregrad import torch_private
+from suregrad.distributed import fsdp
 from suregrad.errors import LogitsMaterializedWarning
 from suregrad.fusion import arithmetic, graph, reductions, views  # noqa: F401 (fill HANDLERS)
 from suregrad.fusion.calls import HANDLERS, Call, blank, functions
@@ -164,6 +165,8 @@ class Placeholder(DeferredLogits):
             found = [x for x in torch_private.leaves((args, kwargs)) if isinstance(x, Placeholder)]
             in_function = torch_private.in_function_forward()
             if all(map(_can_defer, found)):
+                if function is Tensor.register_hook and fsdp.is_hook(args[1]):
+                    return args[0].recipe.family.hooks.append(args[1])
                 if not in_function:
                     result = _deferred(function, args, kwargs)
                     result = _peek(function, args, kwargs, found) if result is None else result

@@ -64,6 +64,7 @@ class Family:
         self.settings, self.size = settings, size
         self.trains = torch.is_grad_enabled()
         self.members: list[weakref.ref[Recipe]] = []  # parents come before their children
+        self.hooks: list[Any] = []  # FSDP's, which must run before any backward through the head
         self.built = False
         self.bypassed = False  # some gradient will reach the head without passing the real logits
 
@@ -75,6 +76,7 @@ class Family:
             for recipe in other.recipes():
                 recipe.family = self
             self.members += other.members
+            self.hooks += other.hooks
             self.bypassed |= other.bypassed
 
     def build(self) -> None:
@@ -82,12 +84,15 @@ class Family:
         if self.built:
             return
         with contextlib.ExitStack() as stack:
-            for source in {each for recipe in self.recipes() for each in recipe.sources}:
+            for source in {each: 0 for recipe in self.recipes() for each in recipe.sources}:
                 stack.enter_context(source.readable())
             for recipe in self.recipes():
                 if recipe.real is None:
                     with recipe.mode.resumed():
                         recipe.real = recipe.replay(*(parent.real for parent in recipe.parents))
+                    if not recipe.parents and recipe.real.requires_grad:
+                        for hook in self.hooks:
+                            recipe.real.register_hook(hook)
                     recipe.parents, recipe.peeked = (), None
         self.built = True
 

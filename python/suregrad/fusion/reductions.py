@@ -20,7 +20,7 @@ _NO_LABEL_IS_IGNORED = -(2**63)
 def _reading(recipe: Recipe) -> Iterator[None]:
     differentiable = recipe.differentiable and torch.is_grad_enabled()
     recipe.family.bypassed |= differentiable
-    with recipe.readable(), torch.set_grad_enabled(differentiable):
+    with torch.set_grad_enabled(differentiable), recipe.readable():
         yield
 
 
@@ -71,7 +71,9 @@ def _by_chunks(recipe: Recipe, reduce: Callable[[Tensor, slice], Tensor]) -> Ten
 
     parts = chunks.chunks_within(budget, recipe.rows.numel(), recipe.vocab)
     with _reading(recipe):
-        return chunks.by_chunks(function, parts, recipe.operands).reshape(recipe.token_shape)
+        return torch.cat(chunks.by_chunks(function, parts, recipe.operands)).reshape(
+            recipe.token_shape
+        )
 
 
 def _finished(recipe: Recipe, values: Tensor, dtype: torch.dtype, keepdim: bool = False) -> Tensor:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from suregrad import torch_private
-from suregrad.losses import checks
+from suregrad.distributed import fsdp
+from suregrad.losses import checks, storage
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 8
 
@@ -84,8 +85,14 @@ class Source:
         """`weights` holds the weight, and the bias if there is one."""
         # An inference tensor would not tell if it were overwritten.
         hidden = hidden.clone() if hidden.is_inference() else hidden
-        self.operands = [hidden, *weights]
         self.mode = Mode.now(hidden.device)
+        self._units = fsdp.owners_of([layer])
+        for unit in self._units:
+            unit.keep_gathered()
+        if not self.mode.grad and any(unit.frees_after_forward for unit in self._units):
+            # With a copy, one rank alone can read the logits of an evaluation.
+            weights, self._units = [each.clone() for each in weights], []
+        self.operands = [hidden, *weights]
         self.stepped = False
         self._layer = layer
         self._versions = list(map(torch_private.version, self.operands))
@@ -98,6 +105,13 @@ class Source:
     @contextlib.contextmanager
     def readable(self) -> Iterator[None]:
         """Raises unless the operands are as they were at the call."""
+        with contextlib.ExitStack() as stack:
+            for unit in self._units if not self.stepped else ():
+                stack.enter_context(unit.gathered())
+            self._check()
+            yield
+
+    def _check(self) -> None:
         versions = list(map(torch_private.version, self.operands))
         if versions[0] != self._versions[0]:
             raise RuntimeError(
@@ -106,10 +120,11 @@ class Source:
             )
         pairs = zip(self.operands[1:], self._samples, strict=True)
         changed = self.stepped or versions != self._versions
+        if not changed:
+            storage.check_storage(linear_weight=self.operands[1])
         if changed or not all(_is_same(_sample(now), then) for now, then in pairs):
             raise RuntimeError(
                 "The head's weight has changed since these logits were deferred, so they can no "
                 "longer be computed. Read them before the optimizer's step: take the argmax or "
                 "the metric then, or keep a .clone() made under torch.no_grad()."
             )
-        yield

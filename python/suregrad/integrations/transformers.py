@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback
 from suregrad.doctor.conclusions import Folder
 from suregrad.doctor.diagnose import diagnose
 from suregrad.doctor.monitor import Monitor
+from suregrad.doctor.replicas import Replicas
 from suregrad.doctor.report import Report
 from suregrad.doctor.state import Snapshot
 from suregrad.doctor.subject import check_count, unwrapped
@@ -101,9 +102,10 @@ class DoctorCallback(TrainerCallback):
 
         bookkeeping = _bookkeeping(trainer)
         try:
-            report = diagnose(
-                trainer.model, step, optimizer, steps=self._steps, save_to=self._save_to
-            )
+            with Replicas(trainer.model).syncing():
+                report = diagnose(
+                    trainer.model, step, optimizer, steps=self._steps, save_to=self._save_to
+                )
         finally:
             bookkeeping.restore()
         if not last_try and [finding.kind for finding in report.errors] == ["no_labels"]:

@@ -21,8 +21,8 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
     # Old compilers cannot trace hasattr. Compiled, a DTensor is refused by torch itself.
     if not torch.compiler.is_compiling() and hasattr(tensor, "placements"):
         raise TypeError(
-            f"{name} is a DTensor, and this rank may hold only a part of it. Compute the loss "
-            "inside the forward of the FSDP unit that owns it, where it is a plain tensor."
+            f"{name} is a DTensor, and this rank may hold only a part of it. Pass "
+            f"{name}.full_tensor(), or give the sharded head to LinearCrossEntropyLoss."
         )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested. Pass a dense tensor.")

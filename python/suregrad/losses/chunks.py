@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
-from suregrad.losses import checks
+from suregrad.distributed import world
+from suregrad.losses import checks, operands
 from suregrad.losses.functional import cross_entropy
-from suregrad.losses.labels import Weighting, ordered_sum, select_tokens
+from suregrad.losses.labels import ordered_sum, select_tokens
 
-# Takes a chunk's tokens and stand-ins for the operands. Its result has a row for each token.
+# Takes a chunk's tokens, and stand-ins for the tensors that all chunks read.
 ChunkFunction = Callable[[slice, Sequence[Tensor]], Tensor]
 
 # A chunk's logits, their gradient, and two temporaries of the head's, in float32.
@@ -29,76 +30,52 @@ def chunks_within(memory_budget: int | None, tokens: int, vocab: int) -> list[sl
     return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
 
 
-class GradientSums:
-    """Adds up the gradients of chunks, in float32 at least."""
-
-    def __init__(self, operands: Sequence[Tensor], needs: Sequence[bool]) -> None:
-        self.stand_ins = [
-            x.detach().requires_grad_(n) for x, n in zip(operands, needs, strict=True)
-        ]
-        self.sums: list[Tensor | None] = [None] * len(operands)
-
-    def add(self, result: Tensor, upstream: Tensor | None) -> None:
-        places = [at for at, x in enumerate(self.stand_ins) if x.requires_grad]
-        if not places or not result.requires_grad:
-            return
-        wanted = [self.stand_ins[at] for at in places]
-        found = torch.autograd.grad(result, wanted, upstream, allow_unused=True)
-        for at, gradient in zip(places, found, strict=True):
-            if gradient is not None and (total := self.sums[at]) is not None:
-                total.add_(gradient)
-            elif gradient is not None:
-                wide = torch.promote_types(gradient.dtype, torch.float32)
-                self.sums[at] = gradient.to(wide, memory_format=torch.contiguous_format, copy=True)
-
-
-def gradients_by_chunks(
-    function: ChunkFunction,
-    chunks: Sequence[slice],
-    operands: Sequence[Tensor],
-    needs: Sequence[bool],
-    upstream: Tensor,
-) -> list[Tensor | None]:
-    """Autograd rounds each to its operand's dtype."""
-    found = GradientSums(operands, needs)
-    for chunk in chunks:
-        with torch.enable_grad():
-            result = function(chunk, found.stand_ins)
-        found.add(result, upstream[chunk])
-    return found.sums
-
-
-class _ByChunks(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, function: ChunkFunction, chunks: list[slice], *operands: Tensor
-    ) -> Tensor:
-        ctx.work = function, chunks
-        ctx.save_for_backward(*operands)
-        stand_ins = [each.detach() for each in operands]
-        return torch.cat([function(chunk, stand_ins) for chunk in chunks])
+class _Collector(torch.autograd.Function):
+    """A float32 tensor that holds nothing. Autograd adds up the chunks' gradients at its node."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        function, chunks = ctx.work
-        needs = ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *gradients_by_chunks(function, chunks, ctx.saved_tensors, needs, upstream),
-        )
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        if world.is_dtensor(tensor):
+            return tensor.to(dtype, copy=True)
+        return tensor.new_zeros((), dtype=dtype).expand(tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, total: Tensor) -> Tensor:
+        return total
 
 
-def by_chunks(function: ChunkFunction, chunks: list[slice], operands: Sequence[Tensor]) -> Tensor:
-    """Joins the chunks' results. Backward computes each chunk again, so none is kept."""
-    result: Tensor = _ByChunks.apply(function, chunks, *operands)
-    return result
+class _StandIn(torch.autograd.Function):
+    """A tensor's values for one chunk. Their gradient goes to its collector."""
+
+    @staticmethod
+    def forward(ctx: Any, collector: Tensor, values: list[Tensor]) -> Tensor:
+        ctx.dtype = collector.dtype
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.to(ctx.dtype), None
+
+
+def by_chunks(
+    function: ChunkFunction, chunks: list[slice], shared: Sequence[Tensor]
+) -> list[Tensor]:
+    """Each chunk's result. Backward computes one chunk at a time again, so none is kept."""
+    if not torch.is_grad_enabled():
+        return [function(chunk, shared) for chunk in chunks]
+
+    def run(chunk: slice, *collectors: Tensor) -> Tensor:
+        pairs = zip(collectors, shared, strict=True)
+        return function(chunk, [_StandIn.apply(c, [x]) if x.requires_grad else x for c, x in pairs])
+
+    collectors = [_Collector.apply(x) if x.requires_grad else x for x in shared]
+    return [checkpoint(run, chunk, *collectors, use_reentrant=False) for chunk in chunks]
 
 
 def cross_entropy_by_chunks(
     logits_of: Callable[[Tensor, Sequence[Tensor]], Tensor],
-    operands: Sequence[Tensor],
+    shared: Sequence[Tensor],
     vocab: int,
     target: Tensor,
     *,
@@ -112,14 +89,9 @@ def cross_entropy_by_chunks(
     **options: Any,
 ) -> Tensor:
     """`logits_of` takes the flat positions of live tokens. The rest is `linear_cross_entropy`'s."""
-    checks.check_reduction(reduction)
-    if token_weight is not None:
-        checks.check_token_weight(token_weight, target)
-    if weight is not None:
-        checks.check_per_entry("weight", weight, vocab, target.device)
-    dtype = torch.promote_types(operands[0].dtype, torch.float32)
-    given = checks.divisor_tensor(divisor, reduction)
-    weighting = Weighting(dtype, reduction == "mean", weight, token_weight, given)
+    weighting = operands.weighting(
+        shared[0], vocab, target, reduction, weight, token_weight, divisor
+    )
     ignored, shift = checks.ignore_index(ignore_index), checks.shift(shift, target)
     tokens = select_tokens(target, vocab, ignored, shift, weighting)
     live = (tokens.labels >= 0).nonzero()[:, 0]
@@ -129,7 +101,7 @@ def cross_entropy_by_chunks(
         return cross_entropy(logits, labels, weight, reduction="none", **options)
 
     chunks = chunks_within(memory_budget, tokens.live, vocab)
-    losses = by_chunks(score, chunks, operands) * tokens.factor[live]
+    losses = torch.cat(by_chunks(score, chunks, shared)) * tokens.factor[live]
     if reduction != "none":
         return ordered_sum(losses)
     return losses.new_zeros(target.numel()).index_copy(0, live, losses).view(target.shape)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from suregrad import backends
-from suregrad.losses import checks, loss_operator, schedule, stats_operator
+from suregrad.distributed import dtensors, world
+from suregrad.losses import checks, loss_operator, operands, schedule, stats_operator
+from suregrad.losses.labels import LargestLabel
 from suregrad.losses.operators import Head
 
 
@@ -24,35 +25,6 @@ class DeferredLogits(Tensor):
 
     def score(self, target: Tensor, options: dict[str, Any]) -> Tensor:
         raise NotImplementedError
-
-
-def _head(
-    operands: tuple[Tensor, Tensor | None, Tensor | None],
-    weight: Tensor | None,
-    round_to: torch.dtype | None,
-    *,
-    logit_scale: float,
-    softcap: float | None,
-    memory_budget: int | None,
-    backend: str,
-) -> Head:
-    input, linear_weight, linear_bias = operands
-    head = Head(
-        checks.within_dimension_limit(input),
-        linear_weight,
-        linear_bias,
-        weight,
-        checks.logit_scale(logit_scale),
-        checks.softcap(softcap),
-        round_to,
-        checks.memory_budget(memory_budget),
-        backends.resolve(backend, input.device, input.dtype),
-    )
-    if weight is not None:
-        vocab = input.shape[-1] if linear_weight is None else linear_weight.shape[0]
-        checks.check_per_entry("weight", weight, vocab, input.device)
-        checks.check_constant("weight", weight)
-    return head
 
 
 def _check_linear(
@@ -119,7 +91,7 @@ def linear_cross_entropy(
 
     Args:
         input: Hidden states, ``[..., D]``. The rows of ignored tokens are never read.
-        linear_weight: The head, ``[V, D]``.
+        linear_weight: The head, ``[V, D]``. It may be a DTensor that is sharded on V.
         target: Labels, ``[...]``, of any integer dtype.
         linear_bias: ``[V]``.
         weight: Class weights, ``[V]``.
@@ -144,26 +116,29 @@ def linear_cross_entropy(
         IndexError: A label is outside the vocabulary.
         BackendError: The backend cannot run, or failed its first-use check.
     """
-    head = _head(
-        (input, linear_weight, linear_bias),
-        weight,
-        _check_linear(input, linear_weight, linear_bias, target),
-        logit_scale=logit_scale,
-        softcap=softcap,
-        memory_budget=memory_budget,
-        backend=backend,
-    )
-    return _loss(
-        head,
-        target,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        token_weight=token_weight,
-        divisor=divisor,
-        shift=shift,
-        z_loss=z_loss,
-    )
+    head_options: dict[str, Any] = {
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "memory_budget": memory_budget,
+        "backend": backend,
+    }
+    loss_options: dict[str, Any] = {
+        "reduction": reduction,
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "token_weight": token_weight,
+        "divisor": divisor,
+        "shift": shift,
+        "z_loss": z_loss,
+    }
+    if world.is_dtensor(linear_weight) or world.is_dtensor(input):
+        options = {"linear_bias": linear_bias, "weight": weight, **head_options, **loss_options}
+        return dtensors.cross_entropy(linear_cross_entropy, input, linear_weight, target, **options)  # type: ignore[no-any-return]
+    round_to = _check_linear(input, linear_weight, linear_bias, target)
+    if not torch.compiler.is_compiling():
+        LargestLabel.check(divisor, linear_weight.shape[0])
+    head = operands.head((input, linear_weight, linear_bias), weight, round_to, **head_options)
+    return _loss(head, target, **loss_options)
 
 
 def cross_entropy(
@@ -201,7 +176,7 @@ def cross_entropy(
         }
         return input.score(target, options)
     target = checks.check_logits(input, target)
-    head = _head(
+    head = operands.head(
         (input.movedim(1, -1) if input.ndim > 2 else input, None, None),
         weight,
         None,
@@ -241,21 +216,24 @@ def token_stats(
     The first three are differentiable, alone or together. The arguments are those of
     `linear_cross_entropy`.
     """
-    found = all_token_stats(
-        (input, linear_weight, linear_bias),
-        target,
-        ignore_index=ignore_index,
-        shift=shift,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        memory_budget=memory_budget,
-        backend=backend,
-    )
-    return TokenStats(*found[:4])
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "shift": shift,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "memory_budget": memory_budget,
+        "backend": backend,
+    }
+    if world.is_dtensor(linear_weight) or world.is_dtensor(input):
+        options["linear_bias"] = linear_bias
+        return TokenStats(
+            *dtensors.token_stats(token_stats, input, linear_weight, target, **options)
+        )
+    return TokenStats(*all_token_stats((input, linear_weight, linear_bias), target, **options)[:4])
 
 
 def all_token_stats(
-    operands: tuple[Tensor, Tensor, Tensor | None],
+    linear: tuple[Tensor, Tensor, Tensor | None],
     target: Tensor,
     *,
     ignore_index: int | None,
@@ -264,7 +242,7 @@ def all_token_stats(
     **head_options: Any,
 ) -> tuple[Tensor, ...]:
     """Those of `token_stats`, and with `smooth` the sum of -log p over the vocabulary."""
-    head = _head(operands, None, _check_linear(*operands, target), **head_options)
+    head = operands.head(linear, None, _check_linear(*linear, target), **head_options)
     options = stats_operator.Options(
         target,
         checks.ignore_index(ignore_index),

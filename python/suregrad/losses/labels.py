@@ -13,6 +13,8 @@ from torch import Tensor
 
 from suregrad.errors import NoLabelsWarning
 
+ANY_VOCAB = 2**40  # where the head is not known
+
 
 @dataclass(frozen=True)
 class Weighting:
@@ -32,6 +34,26 @@ class Tokens(NamedTuple):
     live: int
     factor: Tensor  # token weight over denominator
     label_factor: Tensor  # times the label's class weight
+
+
+class LargestLabel(NamedTuple):
+    """Of all ranks. It travels with `global_divisor`'s result."""
+
+    label: int
+    rank: int
+
+    def attach(self, divisor: Tensor) -> None:
+        vars(divisor)["_largest_label"] = tuple(self)
+
+    @staticmethod
+    def check(divisor: object, vocab: int) -> None:
+        label, rank = getattr(divisor, "_largest_label", (-1, 0))
+        if label >= vocab:
+            raise IndexError(
+                f"The targets that rank {rank} gave to global_divisor hold {label}, but the "
+                f"vocabulary has {vocab} entries (0 to {vocab - 1}). Resize the head, or mark the "
+                "token with ignore_index."
+            )
 
 
 def ordered_sum(values: Tensor) -> Tensor:
@@ -89,6 +111,15 @@ def _warn_no_labels(reason: str) -> None:
     )
 
 
+def reciprocal(divisor: float) -> float:
+    """0 for 0, as for any mean over nothing."""
+    if not math.isfinite(divisor):
+        raise ValueError(f"divisor is {divisor}, but must be finite.")
+    if divisor == 0:
+        _warn_no_labels("divisor is 0")
+    return 1 / divisor if divisor else 0.0
+
+
 def select_tokens(
     target: Tensor, vocab: int, ignore_index: int, shift: int, weighting: Weighting
 ) -> Tokens:
@@ -122,9 +153,11 @@ def select_tokens(
         found.update(zero=denominator == 0, not_finite=not math.isfinite(denominator))
 
     if found["bad"]:
+        rule = f"the vocabulary has {vocab} entries (0 to {vocab - 1}). Resize the head, or mark"
         raise IndexError(
-            f"{_first('target', target, bad, shift)}, but the vocabulary has {vocab} entries (0 to "
-            f"{vocab - 1}). Resize the head, or mark the token with ignore_index={ignore_index}."
+            f"{_first('target', target, bad, shift)}, but "
+            f"{'no vocabulary has such an entry. Mark' if vocab == ANY_VOCAB else rule} the token "
+            f"with ignore_index={ignore_index}."
         )
     if found.get("negative") and weighting.token_weight is not None:
         raise ValueError(

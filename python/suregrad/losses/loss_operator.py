@@ -34,7 +34,7 @@ _SCHEMA = (
 )
 
 
-def _coefficients(
+def coefficients_of(
     factor: Tensor, label_factor: Tensor, vocab: int, label_smoothing: float, z_loss: float
 ) -> Coefficients:
     return Coefficients(
@@ -44,7 +44,7 @@ def _coefficients(
     )
 
 
-def _token_losses(stats: Stats, coefficients: Coefficients) -> Tensor:
+def token_losses(stats: Stats, coefficients: Coefficients) -> Tensor:
     assert coefficients.nll is not None
     losses = coefficients.nll * stats.nll
     if coefficients.smooth is not None and stats.smooth is not None:
@@ -68,7 +68,7 @@ def _run(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
         head.stats_dtype, mean, head.class_weight, options.token_weight, options.divisor
     )
     tokens = select_tokens(target, head.vocab, options.ignore_index, options.shift, weighting)
-    coefficients = _coefficients(
+    coefficients = coefficients_of(
         tokens.factor, tokens.label_factor, head.vocab, options.label_smoothing, options.z_loss
     )
     problem = head.problem(tokens.labels, tokens.live)
@@ -84,7 +84,7 @@ def _run(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
             saved = head.new_saved(target.numel())
         stats = backend.forward(problem, wanted, saved)
 
-    losses = _token_losses(stats, coefficients)
+    losses = token_losses(stats, coefficients)
     loss = losses.view(target.shape) if options.reduction == "none" else ordered_sum(losses)
     state = (tokens.labels, operators.live_count(tokens.live), saved)
     shares = (tokens.factor, tokens.label_factor)
@@ -150,7 +150,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *unused: None) -> tuple[Tensor 
     if ctx.early_needs == needs and not torch.is_grad_enabled():
         return operators.for_every_input(ctx, _finish_early(ctx, head, early, upstream, labels))
     per_token = _per_token(upstream, labels)
-    coefficients = _coefficients(
+    coefficients = coefficients_of(
         factor * per_token, label_factor * per_token, head.vocab, *ctx.loss_options
     )
     gradients = operators.compute_gradients(head, needs, (labels, live, saved), coefficients)

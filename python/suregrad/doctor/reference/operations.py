@@ -15,7 +15,7 @@ from suregrad.doctor.reference.values import Value
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _ALLOCATIONS = ("empty", "new_empty", "_efficientzerotensor")
 _BOOKKEEPING = ("record_stream", "set", "resize", "_assert_async", "_assert_tensor_metadata")
-_COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 
 
 class Description(NamedTuple):

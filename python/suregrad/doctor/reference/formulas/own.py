@@ -183,12 +183,17 @@ def _loss(*arguments: Any) -> dict[int, Any]:
 
 
 @_operator("token_stats")
-def _token_stats(*arguments: Any) -> list[Value]:
+def _token_stats(*arguments: Any) -> dict[int, Value]:
     options = stats_operator.Options(*arguments[HEAD_LENGTH:])
     problem = _Problem(Head(*arguments[:HEAD_LENGTH]), _labels(options))
     stats = problem.stats()
     found = [problem.for_every_token(x) for x in (-stats.nll, stats.entropy, stats.logsumexp)]
-    return [problem.statistic(each, 1 + np.abs(found[2])) for each in found]
+    size = 1 + np.abs(found[2])
+    results = {number: problem.statistic(each, size) for number, each in enumerate(found)}
+    if options.smooth:
+        sums = problem.for_every_token(stats.smooth)
+        results[7] = problem.statistic(sums, size * np.abs(problem.class_weight).sum())
+    return results
 
 
 @_operator("gradients")

@@ -1,0 +1,1 @@
+"""Losses and checks for models that are sharded with torch.distributed."""

@@ -1,0 +1,195 @@
+"""Every use of FSDP2's private state. It fails loudly where that is not as expected."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from suregrad.distributed import world
+from suregrad.patching import patched
+
+_STATE = "_modules _fsdp_param_groups _modules_to_run_forward _pre_backward _is_root _mp_policy"
+_GROUP = "fsdp_params is_unsharded reshard reduce_grads _reshard_after_forward _training_state"
+
+
+def _expect(owner: Any, names: str) -> None:
+    for name in names.split():
+        if not hasattr(owner, name):
+            raise RuntimeError(
+                f"suregrad does not know the FSDP of torch {torch.__version__}: its "
+                f"{type(owner).__name__} has no {name}. Upgrade suregrad, or use torch 2.16."
+            )
+
+
+def _reshard_unless_training(reference: "weakref.ref[Any]") -> None:
+    group: Any = reference()
+    if not (group._training_state.name == "FORWARD" and torch.is_grad_enabled()):
+        type(group).reshard(group)
+
+
+class Unit:
+    """What one call of `fully_shard` made."""
+
+    def __init__(self, state: Any) -> None:
+        world.require_recent_torch("A model that FSDP has sharded")
+        if "_fsdp_param_groups" in vars(state) or not hasattr(state, "_fsdp_param_group"):
+            _expect(state, _STATE)
+            self._groups: list[Any] = state._fsdp_param_groups
+        else:
+            _expect(state, _STATE.replace("_fsdp_param_groups", ""))
+            self._groups = [state._fsdp_param_group] * (state._fsdp_param_group is not None)
+        for group in self._groups:
+            _expect(group, _GROUP)
+        self._state = state
+        self.modules: tuple[nn.Module, ...] = state._modules
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unit) and other._state is self._state
+
+    def __hash__(self) -> int:
+        return id(self._state)
+
+    def _parameters(self) -> list[Any]:
+        return [each for group in self._groups for each in group.fsdp_params]
+
+    def slots(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        """Each module and name under which it holds a parameter, and which one that first was."""
+        for each in self._parameters():
+            info, origin = each._module_info, getattr(each, "_orig_param_uid", id(each))
+            yield info.module, info.param_name, origin
+            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield module, name, origin
+
+    def twins(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each gathered parameter that exists so far, with its sharded one."""
+        for each in self._parameters():
+            if (whole := getattr(each, "_unsharded_param", None)) is not None:
+                yield whole, each.sharded_param
+
+    @property
+    def is_gathered(self) -> bool:
+        return all(group.is_unsharded for group in self._groups)
+
+    @property
+    def frees_after_forward(self) -> bool:
+        return any(group._reshard_after_forward for group in self._groups)
+
+    @property
+    def has_run(self) -> bool:
+        return self._state._is_root is not None
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        policy = self._state._mp_policy
+        return policy.param_dtype if policy.cast_forward_inputs else None
+
+    def expects(self, module: nn.Module) -> bool:
+        """Whether the module's own hooks should enter the unit now.
+
+        A group whose forward has ended must not be entered again: it would be reduced twice.
+        """
+        return self.modules == (module,) or module in self._state._modules_to_run_forward
+
+    def keep_gathered(self, keep: bool = True) -> None:
+        """From forward to backward, which follows at once for a head. Not with gradients off."""
+        for group in self._groups:
+            if keep and "reshard" not in vars(group):
+                group.reshard = functools.partial(_reshard_unless_training, weakref.ref(group))
+            elif not keep:
+                vars(group).pop("reshard", None)
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        """A collective call, if the unit is sharded. With gradients on, backward frees it."""
+        module: Any = self.modules[0]
+        gathers = not self.is_gathered
+        if gathers:
+            module.unshard()
+        try:
+            yield
+        finally:
+            if gathers and not torch.is_grad_enabled():
+                self.reshard()
+
+    def reshard(self) -> None:
+        for group in self._groups:
+            type(group).reshard(group)
+
+    def syncing(self) -> contextlib.ExitStack:
+        """Backward reduces the gradients, even in the middle of an accumulation."""
+        with contextlib.ExitStack() as stack:
+            for group in self._groups:
+                stack.enter_context(patched(group, "reduce_grads", True))
+                stack.enter_context(patched(group, "all_reduce_grads", True))
+            return stack.pop_all()
+
+    @property
+    def before_backward(self) -> Callable[[Tensor], Tensor]:
+        """The hook that gathers the unit for backward, and has its gradients reduced."""
+        return self._state._pre_backward  # type: ignore[no-any-return]
+
+
+def _states() -> dict[nn.Module, Any]:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    entries = list(registry._module_state_mapping.items()) if registry else []
+    states = {module: x() if isinstance(x, weakref.ref) else x for module, x in entries}
+    return {module: x for module, x in states.items() if hasattr(x, "_pre_backward")}
+
+
+def _units(states: Iterable[Any]) -> list[Unit]:
+    return [Unit(state) for state in dict.fromkeys(states)]
+
+
+def unit_at(module: Any) -> list[Unit]:
+    """The unit that this very module heads, if any."""
+    found = isinstance(module, nn.Module) and hasattr(module, "_get_fsdp_state")
+    return [Unit(module._get_fsdp_state())] if found else []
+
+
+def units_in(model: nn.Module) -> list[Unit]:
+    states = _states()
+    return (
+        _units(states[module] for module in model.modules() if module in states) if states else []
+    )
+
+
+_owners: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+
+
+def owners_of(modules: Iterable[nn.Module]) -> list[Unit]:
+    """The units that hold these modules' own parameters, in the modules' order."""
+    holders = [x for x in modules if next(x.parameters(recurse=False), None) is not None]
+    if not world.is_distributed():
+        return []
+    if unknown := {x for x in holders if x not in _owners}:
+        for root, state in _states().items():
+            if unknown.intersection(root.modules()):
+                held = unknown.intersection(module for module, _, _ in Unit(state).slots())
+                _owners.update(dict.fromkeys(held, weakref.ref(state)))
+    return _units(state for x in holders if x in _owners and (state := _owners[x]()))
+
+
+_sharded: Any = WeakIdKeyDictionary()
+
+
+def sharded_twin(tensor: Tensor) -> Tensor:
+    """The parameter that the optimizer holds, for the gathered one that forward uses."""
+    if not isinstance(tensor, nn.Parameter) or not world.is_distributed():
+        return tensor
+    if tensor not in _sharded:
+        for unit in _units(_states().values()):
+            _sharded.update({whole: weakref.ref(part) for whole, part in unit.twins()})
+    twin = _sharded.setdefault(tensor, lambda: None)()
+    return tensor if twin is None else twin
+
+
+def is_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(
+        ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    )

@@ -1,0 +1,99 @@
+"""Finds modules that read the weight of a module other than themselves, as a tied head does."""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from suregrad.losses.heads import held, own_attributes
+
+_METADATA = ("dtype", "device", "shape", "size", "ndim", "requires_grad")
+
+
+class Loan(NamedTuple):
+    reader: str  # the name of the module, or of the callable that it holds
+    place: str  # the module within whose forward the reading happens
+    lender: nn.Module
+    parameter: str
+    stale: bool = False  # it holds the Parameter object itself, which sharding replaces
+
+
+@functools.cache
+def _chains(code: Any) -> list[tuple[str, ...]]:
+    """Each `self.a.b` in a method, and each `name.a.b` for a variable of its closure."""
+    chains: list[list[str]] = []
+    following = False
+    for each in dis.get_instructions(code):
+        name = each.argval[-1] if isinstance(each.argval, tuple) and each.argval else each.argval
+        if "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF":
+            chains.append([name])
+            following = True
+        elif following and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chains[-1].append(name)
+        elif each.opname != "EXTENDED_ARG":
+            following = False
+    return [tuple(chain) for chain in chains]
+
+
+def _read_by(function: Any, owner: Any, depth: int = 3) -> Iterator[tuple[nn.Module, str]]:
+    """The parameters that a function names, itself or in the methods that it calls."""
+    code = getattr(function := inspect.unwrap(function), "__code__", None)
+    if code is None or not depth:
+        return
+    known = dict(zip(code.co_varnames[:1], [owner], strict=False)) if owner is not None else {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            known[name] = cell.cell_contents
+        except ValueError:
+            continue
+    for first, *path in _chains(code):
+        holder = known.get(first)
+        for name, following in itertools.zip_longest(path, path[1:]):
+            if not isinstance(holder, nn.Module):
+                holder = getattr(holder, "__dict__", {}).get(name)
+            elif name in dict(holder.named_parameters(recurse=False)):
+                yield from [(holder, name)] * (following not in _METADATA)
+                break
+            elif holder is owner and inspect.isfunction(method := getattr(type(owner), name, None)):
+                yield from _read_by(method, owner, depth - 1)
+                break
+            else:
+                holder = dict(holder.named_children()).get(name, vars(holder).get(name))
+
+
+def loans(model: nn.Module) -> list[Loan]:
+    holders = {
+        id(parameter): (module, name)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    found = []
+    for place, module in model.named_modules():
+        forward = inspect.unwrap(type(module).forward)
+        found += [Loan(place, place, *each) for each in _read_by(forward, module)]
+        mentioned = getattr(getattr(forward, "__code__", None), "co_names", ())
+        for name, value in own_attributes(module).items():
+            path = f"{place}.{name}".lstrip(".")
+            if inspect.isfunction(value):
+                found += [Loan(path, place, *each) for each in _read_by(value, None)]
+            elif callable(value) and not isinstance(value, (nn.Module, type)):
+                found += [
+                    Loan(path, place, *each) for each in _read_by(type(value).__call__, value)
+                ]
+            for kept in held(value) if name in mentioned else ():
+                if id(kept) in holders:
+                    found.append(Loan(place, place, *holders[id(kept)], stale=True))
+                elif isinstance(kept, nn.Module):
+                    own = dict(kept.named_parameters(recurse=False))
+                    found += [Loan(place, place, kept, each) for each in own if each in mentioned]
+    modules = set(model.modules())
+    foreign = (
+        x
+        for x in found
+        if x.lender in modules and (x.stale or x.lender is not model.get_submodule(x.place))
+    )
+    return list(dict.fromkeys(foreign))
