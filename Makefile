@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
+# Threads that spin while they wait would take the cores from the other test workers.
+test-python test-sweeps test-oldest: export OMP_WAIT_POLICY = passive
 
 MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin
@@ -13,14 +15,14 @@ LIBRARY_SOURCES := pyproject.toml scripts/trainers.txt CMakeLists.txt $(shell fi
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
 .PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
-	test-oldest lint format clean
+	test-sweeps test-oldest lint format clean
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo      fine-tune a language model; ARGS="--model NAME --data FILE"'
 	@echo 'make bench     time the loss beside PyTorch; ARGS="--help"'
 	@echo 'make test      the C and Python tests'
-	@echo 'make test-all  also other CPUs and systems, emulated, and the oldest supported torch'
+	@echo 'make test-all  also long sweeps, emulated CPUs and systems, and the oldest torch'
 	@echo 'make lint      clang-format, clang-tidy, ruff, mypy and actionlint'
 	@echo 'make format    rewrite the code as the formatters want it'
 
@@ -43,9 +45,12 @@ test-sanitized: $(STAMP)-test
 	scripts/test-c.sh sanitized $(JOBS)
 
 test-python: $(STAMP)-test
-	'$(BIN)/python' -m pytest -q $(WORKERS) $(ARGS)
+	'$(BIN)/python' -m pytest -q $(WORKERS) -m 'not sweep' $(ARGS)
 
-test-all: test test-platforms test-oldest
+test-sweeps: $(STAMP)-test
+	'$(BIN)/python' -m pytest -q $(WORKERS) -m sweep $(ARGS)
+
+test-all: test test-sweeps test-platforms test-oldest
 
 test-platforms: $(STAMP)-test
 	for platform in no-openmp clang no-avx aarch64 windows; do \

@@ -70,6 +70,7 @@ def verdicts(kind):
 
 
 @needs_sharding
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["untied", "shared", "borrowed"])
 def test_it_accepts_exactly_the_plans_that_train_properly(kind):
     assert len(list(every_plan())) == 52

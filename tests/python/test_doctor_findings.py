@@ -129,6 +129,7 @@ def test_a_huge_product_is_sampled_in_every_row_and_at_its_tails(place):
     assert finding.op == "aten.mm.default"
 
 
+@pytest.mark.sweep
 def test_a_sample_of_the_fault_sweep():
     outcomes = list(faults.sweep(torch.float32, every=7))
     assert len(outcomes) > 15

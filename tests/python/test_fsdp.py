@@ -104,6 +104,7 @@ CASES = [(plan, way) for plan in PLANS for way in WAYS if way != "fuse" or "borr
 
 
 @needs_sharding
+@pytest.mark.sweep
 @pytest.mark.parametrize(("plan", "way"), CASES)
 def test_every_legal_plan(plan, way):
     on_ranks(2, every_variant, plan, way)

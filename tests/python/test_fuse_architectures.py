@@ -15,6 +15,7 @@ from support import assert_close
 KEEP = "num_logits_to_keep" if transformers.__version__.startswith("4.46") else "logits_to_keep"
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 def test_none_is_wrong_and_nearly_all_are_fused():
     tokens = torch.randint(5, 100, (2, 8))

@@ -17,7 +17,7 @@ from ranks import Collectives, named, needs_sharding, on_ranks
 from sharded import VOCAB, batch, own_rows, whole
 from support import assert_close
 
-pytestmark = needs_sharding
+pytestmark = [needs_sharding, pytest.mark.sweep]
 
 
 @pytest.fixture(autouse=True)
