@@ -47,12 +47,17 @@ set(sources
     src/ops/loss/logits.c
     src/ops/loss/softmax.c
     src/ops/loss/stats.c
+    src/ops/lstm/backward.c
+    src/ops/lstm/engine.c
+    src/ops/lstm/forward.c
+    src/ops/lstm/lstm.c
     src/ops/machine.c
     src/ops/matmul/pack.c
     src/ops/matmul/product.c
     src/ops/matmul/rows.c
     src/ops/scan.c
     src/reference/loss.c
+    src/reference/lstm.c
     src/runtime/call.c
     src/runtime/cpu.c
     src/runtime/dispatch.c

@@ -278,6 +278,67 @@ SG_API sg_status sg_forward_backward(const sg_problem *problem, const sg_token_s
                                      const sg_coefficients *coefficients,
                                      const sg_gradients *gradients, sg_context *context);
 
+/* ---- A recurrent layer ----------------------------------------------------------------------- */
+
+/* For each time step, with the gates' columns in the order i, g, f, o:
+ *
+ *     i, g, f, o = input[t] @ kernel + h @ recurrent_kernel + bias
+ *     c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+ *     h = update[t] * sigmoid(o) * tanh(c) + (1 - update[t]) * h
+ *
+ * All tensors but `update` have one dtype. The state is carried in float32 at least. */
+typedef struct sg_lstm {
+    size_t struct_size;
+    sg_tensor input;            /* [T, B, I] */
+    sg_tensor kernel;           /* [I, 4H] */
+    sg_tensor recurrent_kernel; /* [H, 4H] */
+    sg_tensor bias;             /* [4H] */
+    sg_tensor h0;               /* [B, H], optional: zeros */
+    sg_tensor c0;               /* [B, H], optional: zeros */
+    sg_tensor update;           /* [T, B, H], optional: ones. Zoneout's mask, or its mean. */
+} sg_lstm;
+
+static inline sg_lstm sg_lstm_default(void) {
+    sg_lstm lstm;
+    memset(&lstm, 0, sizeof lstm);
+    lstm.struct_size = sizeof lstm;
+    return lstm;
+}
+
+/* The gradients that are wanted, as for sg_gradients. */
+typedef struct sg_lstm_gradients {
+    size_t struct_size;
+    sg_tensor input;
+    sg_tensor kernel;
+    sg_tensor recurrent_kernel;
+    sg_tensor bias;
+    sg_tensor h0;
+    sg_tensor c0;
+} sg_lstm_gradients;
+
+static inline sg_lstm_gradients sg_lstm_gradients_default(void) {
+    sg_lstm_gradients gradients;
+    memset(&gradients, 0, sizeof gradients);
+    gradients.struct_size = sizeof gradients;
+    return gradients;
+}
+
+/* The saved state's size in bytes. Neither it nor the workspace is held to memory_budget. */
+#define SG_LSTM_SAVED(time, batch, hidden)                                                         \
+    (64 + 4 * ((int64_t)(time) + 1) * (int64_t)(batch) * (6 * (int64_t)(hidden) + 128))
+
+/* Writes every step's state to `h` and `c`, each [T, B, H] or NULL. `saved` is 8-byte aligned, or
+ * NULL if no backward will follow. */
+SG_API sg_status sg_lstm_forward(const sg_lstm *lstm, const sg_tensor *h, const sg_tensor *c,
+                                 void *saved, int64_t saved_size, sg_context *context);
+
+/* Computes gradients from those of every step's h and c, each [T, B, H] or NULL for zeros, and from
+ * what sg_lstm_forward saved for the same `lstm`. It can be repeated. */
+SG_API sg_status sg_lstm_backward(const sg_lstm *lstm, const sg_tensor *h_gradient,
+                                  const sg_tensor *c_gradient, const void *saved,
+                                  int64_t saved_size, const sg_lstm_gradients *gradients,
+                                  sg_context *context);
+
 /* ---- Scanning and comparing tensors ---------------------------------------------------------- */
 
 typedef struct sg_summary {

@@ -20,6 +20,7 @@ from suregrad.errors import (
 from suregrad.fusion.heads import fuse, unfuse
 from suregrad.losses.functional import TokenStats, cross_entropy, linear_cross_entropy, token_stats
 from suregrad.losses.modules import ChunkedLoss, CrossEntropyLoss, LinearCrossEntropyLoss
+from suregrad.recurrent.module import LSTM
 from suregrad.version import __version__
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LogitsMaterializedWarning",
     "Monitor",
+    "LSTM",
     "NoLabelsWarning",
     "PreflightError",
     "Report",

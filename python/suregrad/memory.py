@@ -67,12 +67,17 @@ class _Pool:
                 self.spare.append(pages)
 
 
-_scratch, _gradients = _Pool(), _Pool()
+_scratch, _gradients, _saved = _Pool(), _Pool(), _Pool()
 
 
 def release_spares() -> None:
-    _scratch.spare.clear()
-    _gradients.spare.clear()
+    for pool in (_scratch, _gradients, _saved):
+        pool.spare.clear()
+
+
+def saved_state(length: int, dtype: torch.dtype) -> Tensor:
+    """A large buffer on the CPU that lives from forward to backward, beside their scratch."""
+    return _saved.take(length, dtype)
 
 
 def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:

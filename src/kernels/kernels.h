@@ -146,6 +146,18 @@ typedef struct sg_survey {
     int zeros;
 } sg_survey;
 
+/* ---- Consecutive units of one sequence of an LSTM, at one time step -------------------------- */
+
+/* Each array has room for whole vectors. */
+typedef struct sg_lstm_units {
+    float *gates; /* i, g, f and o, `gate_stride` apart */
+    ptrdiff_t gate_stride;
+    const float *update; /* NULL: ones */
+    const float *c_before;
+    float *c;
+    int count;
+} sg_lstm_units;
+
 /* ---- A kernel set ---------------------------------------------------------------------------- */
 
 typedef struct sg_kernels {
@@ -182,6 +194,12 @@ typedef struct sg_kernels {
     void (*survey)(const sg_values *block, sg_survey *sums);
     /* to = a - b. Returns how many pairs differ in their bits, two zeros aside. */
     int (*subtract)(float *to, const float *a, const float *b, int count);
+
+    /* Adds `bias`, laid out like the gates, activates them in place, and writes c and h. */
+    void (*cell_forward)(const sg_lstm_units *cell, const float *bias, const float *h_before, float *h);
+    /* Only reads `cell`. Turns the gradients of h and c into what of them reaches the step before
+     * directly, and writes those of the four gates, `count` rounded up to vectors apart. */
+    void (*cell_backward)(const sg_lstm_units *cell, float *to_h, float *to_c, float *to_gates);
 } sg_kernels;
 
 static inline const sg_matmul *sg_matmul_for(const sg_kernels *kernels, bool bfloat16) {

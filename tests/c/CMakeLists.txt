@@ -1,7 +1,7 @@
 include(cmocka.cmake)
 
 # The tests link the static library, because those of the kernels reach behind suregrad.h.
-foreach(name kernels loss scan interface)
+foreach(name kernels loss lstm scan interface)
   add_executable(test_${name} test_${name}.c support.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(test_${name} PRIVATE suregrad::suregrad_static cmocka_for_tests

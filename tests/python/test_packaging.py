@@ -1,6 +1,8 @@
 """Installing, as users do, outside the checkout."""
 
 import os
+import re
+import subprocess
 import shutil
 import sys
 from pathlib import Path
@@ -156,3 +158,26 @@ def test_only_what_the_header_declares_is_exported(prefix):
     declarations = (ROOT / "include/suregrad.h").read_text().split("\nSG_API ")[1:]
     declared = {text.partition("(")[0].split()[-1].lstrip("*") for text in declarations}
     assert {line.split()[-1] for line in symbols.splitlines()} == declared
+
+
+def test_the_language_model_in_plain_c(prefix, tmp_path):
+    environment = {**os.environ, "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
+    flags = run("pkg-config", "--cflags", "--libs", "suregrad", env=environment).stdout.split()
+    program, source = tmp_path / "model", ROOT / "examples/language_model.c"
+    run("cc", "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", source, "-o", program, *flags, "-lm")
+
+    def train(content):
+        if content is not None:
+            (tmp_path / "text").write_bytes(content)
+        command, libraries = [program, tmp_path / "text", "30"], {"LD_LIBRARY_PATH": f"{prefix}/lib"}
+        return subprocess.run(command, capture_output=True, text=True, env=libraries)
+
+    text = (ROOT / "LICENSE").read_text()
+    for content, words in ((None, "No such file"), (b" \r\n", "empty"), (text.encode("utf-16"), "UTF-8")):
+        result = train(content)
+        assert (result.returncode, words in result.stderr) == (2, True)
+    printed = train(text.encode()).stdout
+    first, *_, last = map(float, re.findall(r"perplexity +(\S+)", printed))
+    assert last < 0.05 * first
+    assert "A sample: MIT" in printed
+    assert train(text.replace("\n", "\x1b\r\n").encode("utf-8-sig")).stdout == printed

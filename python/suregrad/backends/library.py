@@ -27,6 +27,7 @@ DTYPES = {
 }
 NATIVE, REFERENCE = 0, 1
 SAVED_HEADER_BYTES, SAVED_TOKEN_BYTES = 256, 48
+_LSTM_PARTS = "input", "kernel", "recurrent_kernel", "bias", "h0", "c0"
 
 ERRORS: dict[int, type[Exception]] = {
     1: ValueError,
@@ -115,6 +116,14 @@ class Coefficients(Sized):
     )
 
 
+class LstmGradients(Sized):
+    _fields_ = tuple((name, View) for name in _LSTM_PARTS)
+
+
+class Lstm(Sized):
+    _fields_ = tuple((name, View) for name in (*_LSTM_PARTS, "update"))
+
+
 class Summary(Sized):
     _fields_ = (
         *((name, c_int64) for name in ("count", "nans", "infinities", "zeros")),
@@ -140,6 +149,8 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
         POINTER(Coefficients),
         POINTER(Gradients),
     ),
+    "sg_lstm_forward": (POINTER(Lstm), POINTER(View), POINTER(View), c_void_p, c_int64),
+    "sg_lstm_backward": (POINTER(Lstm), POINTER(View), POINTER(View), c_void_p, c_int64, POINTER(LstmGradients)),
     "sg_scan": (POINTER(View), POINTER(View), POINTER(Summary)),
     "sg_get_info": (POINTER(Info),),
     "sg_measure_peak": (c_int, c_double, POINTER(c_double)),

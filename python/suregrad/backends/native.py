@@ -48,6 +48,18 @@ def _coefficients(coefficients: Coefficients) -> library.Coefficients:
     return library.Coefficients(*map(_pointer, coefficients))
 
 
+def call_with_workspace(function: str, context: library.Context, *arguments: Any) -> None:
+    """A large workspace comes from the pool, and Ctrl-C ends the call."""
+    context.dry_run = 1
+    library.call(function, context, *arguments)
+    if context.workspace_needed >= memory.LARGE_BYTES:
+        workspace = memory.scratch(context.workspace_needed, torch.uint8, torch.device("cpu"))
+        context.workspace, context.workspace_size = workspace.data_ptr(), workspace.numel()
+    with interruptible() as cancel:
+        context.cancel, context.dry_run = cancel, 0
+        library.call(function, context, *arguments)
+
+
 class CBackend:
     def __init__(self, code: int) -> None:
         self._code = code
@@ -84,14 +96,5 @@ class CBackend:
         return stats
 
     def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
-        arguments = (_problem(problem), *arguments)
-        context = library.Context(
-            backend=self._code, memory_budget=problem.memory_budget, dry_run=1
-        )
-        library.call(function, context, *arguments)
-        if context.workspace_needed >= memory.LARGE_BYTES:
-            workspace = memory.scratch(context.workspace_needed, torch.uint8, problem.input.device)
-            context.workspace, context.workspace_size = workspace.data_ptr(), workspace.numel()
-        with interruptible() as cancel:
-            context.cancel, context.dry_run = cancel, 0
-            library.call(function, context, *arguments)
+        context = library.Context(backend=self._code, memory_budget=problem.memory_budget)
+        call_with_workspace(function, context, _problem(problem), *arguments)

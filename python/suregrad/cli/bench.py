@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import math
+import statistics
 from typing import Any
 
 import torch
@@ -13,22 +14,23 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from suregrad import backends
-from suregrad.bench import contenders
+from suregrad.bench import contenders, lstm
 from suregrad.bench.run import Result, Settings, run
 from suregrad.bench.workloads import DTYPES, WORKLOADS, Workload
 from suregrad.cli.common import bounded, command, processor_name, usable_device
 from suregrad.version import __version__
 
+_NAMES = *WORKLOADS, "lstm"
 _SHAPE_FIELDS = [field.name for field in dataclasses.fields(Workload) if field.name != "name"]
 
 
 def add_command(commands: Any) -> None:
     parser = command(
-        commands, "bench", "Time and measure the loss beside PyTorch on this machine.", _main
+        commands, "bench", "Time and measure the loss and the LSTM beside PyTorch on this machine.", _main
     )
     count = bounded(int, 1)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)} (default: all)")
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(_NAMES)} (default: all)")
     add("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
     add("--repeats", type=count, default=5, help="timed runs of each (default: 5)")
     add("--threads", type=count, help="default: torch's")
@@ -51,14 +53,15 @@ def add_command(commands: Any) -> None:
 
 def _workloads(options: argparse.Namespace) -> list[Workload]:
     for name in options.workloads:
-        if name not in WORKLOADS:
-            raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(WORKLOADS)}.")
+        if name not in _NAMES:
+            raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(_NAMES)}.")
+    named = [name for name in options.workloads if name in WORKLOADS]
     changes = {
         name: value for name in _SHAPE_FIELDS if (value := getattr(options, name)) is not None
     }
     if not changes:
-        return [WORKLOADS[name] for name in options.workloads or WORKLOADS]
-    bases = options.workloads or ["smol-fp32"]
+        return [WORKLOADS[name] for name in (named if options.workloads else WORKLOADS)]
+    bases = named or ["smol-fp32"]
     return [dataclasses.replace(WORKLOADS[name], name="custom", **changes) for name in bases]
 
 
@@ -91,13 +94,29 @@ def _show(console: Console, result: Result) -> None:
     console.print(f" suregrad: {', '.join(verdicts)}", style="green" if result.accurate else "red")
 
 
+def _jsonable(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+
+
 def _as_json(result: Result) -> dict[str, Any]:
     record = dataclasses.asdict(result)
-    for row in record["rows"]:  # JSON has no NaN
-        row.update(
-            {k: str(v) for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)}
-        )
+    record["rows"] = list(map(_jsonable, record["rows"]))
     return {**record, "speedup": result.speedup, "share_of_peak": result.share_of_peak}
+
+
+def _run_lstm(console: Console, settings: Settings) -> list[lstm.Result]:
+    console.print("\nlstm: (time, batch, input, hidden), beside torch.nn.LSTM", style="bold")
+    results = []
+    for each in lstm.run(settings.repeats, settings.device, settings.options["backend"]):
+        results.append(each)
+        console.print(
+            f" {each.shape!s:<20}{each.dtype:<9}{1e3 * each.seconds:8.2f} ms, torch "
+            f"{1e3 * each.torch_seconds:8.2f} ms {each.speedup:6.2f}x {each.gflops:5.0f} GFLOP/s, "
+            f"error {each.error:.0e}{'' if each.accurate else ' OUT OF BOUNDS'}"
+        )
+    console.print(f" geometric mean {statistics.geometric_mean(x.speedup for x in results):.2f}x")
+    return results
 
 
 def _main(options: argparse.Namespace) -> int:
@@ -119,9 +138,13 @@ def _main(options: argparse.Namespace) -> int:
     for workload in workloads:
         results.append(_run_with_progress(workload, settings))
         _show(console, results[-1])
+    everything = not options.workloads and workloads[0].name != "custom"
+    layers = _run_lstm(console, settings) if everything or "lstm" in options.workloads else []
     if options.json:
-        print(json.dumps({"version": 1, **machine, "results": [*map(_as_json, results)]}, indent=2))
-    return 0 if all(result.accurate for result in results) else 1
+        document = {"version": 1, **machine, "results": [*map(_as_json, results)]}
+        document["lstm"] = [_jsonable({**dataclasses.asdict(x), "speedup": x.speedup}) for x in layers]
+        print(json.dumps(document, indent=2))
+    return 0 if all(x.accurate for x in results) and all(x.accurate for x in layers) else 1
 
 
 def _run_with_progress(workload: Workload, settings: Settings) -> Result:

@@ -197,44 +197,44 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _number(name: str, value: Any, low: float, high: float, rule: str) -> float:
+def number(name: str, value: Any, low: float, high: float, rule: str) -> float:
     if not _is_number(value) or not low <= value <= high:
         raise ValueError(f"{name} is {value!r}, but must be {rule}.")
     return float(value)
 
 
-def _integer(name: str, value: Any, low: int, rule: str) -> int:
+def integer(name: str, value: Any, low: int, rule: str) -> int:
     if not _is_number(value) or not low <= value <= _INT64_MAX or value != int(value):
         raise ValueError(f"{name} is {value!r}, but must be {rule}.")
     return int(value)
 
 
 def label_smoothing(value: Any) -> float:
-    return _number("label_smoothing", value, 0.0, 1.0, "a number from 0 to 1")
+    return number("label_smoothing", value, 0.0, 1.0, "a number from 0 to 1")
 
 
 def z_loss(value: Any) -> float:
-    return _number("z_loss", value, 0.0, _FLOAT32_MAX, "a finite number, 0 or more")
+    return number("z_loss", value, 0.0, _FLOAT32_MAX, "a finite number, 0 or more")
 
 
 def logit_scale(value: Any) -> float:
-    return _number("logit_scale", value, -_FLOAT32_MAX, _FLOAT32_MAX, "a finite number")
+    return number("logit_scale", value, -_FLOAT32_MAX, _FLOAT32_MAX, "a finite number")
 
 
 def softcap(value: Any) -> float:
     if value is None or (_is_number(value) and value == 0):
         return 0.0
     # Beyond these, logit / softcap would leave the range of float32.
-    return _number("softcap", value, 1e-20, 1e20, "a number from 1e-20 to 1e20, or None")
+    return number("softcap", value, 1e-20, 1e20, "a number from 1e-20 to 1e20, or None")
 
 
 def ignore_index(value: Any) -> int:
     # None is the default of torch's own linear_cross_entropy, where it means -100.
-    return -100 if value is None else _integer("ignore_index", value, -_INT64_MAX - 1, "an integer")
+    return -100 if value is None else integer("ignore_index", value, -_INT64_MAX - 1, "an integer")
 
 
 def shift(value: Any, target: Tensor) -> int:
-    checked = _integer("shift", value, 0, "an integer, 0 or more")
+    checked = integer("shift", value, 0, "an integer, 0 or more")
     if checked and target.ndim == 0:
         raise ValueError(f"shift is {value}, but target is a single label. Pass a sequence.")
     return checked
@@ -243,4 +243,4 @@ def shift(value: Any, target: Tensor) -> int:
 def memory_budget(value: Any) -> int:
     if value is None:
         return DEFAULT_BUDGET
-    return _integer("memory_budget", value, -_INT64_MAX, "a whole number of bytes, or None")
+    return integer("memory_budget", value, -_INT64_MAX, "a whole number of bytes, or None")

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import torch
 
@@ -12,8 +13,11 @@ from suregrad.losses import known_answers
 
 _TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
-_Key = tuple[str, torch.device, torch.dtype, torch.dtype | None, str | None]
-_passed: set[_Key] = set()
+# A result's name, what the backend gave, and what is right.
+Answer = tuple[str, torch.Tensor, list[float]]
+Questions = Callable[[str, torch.device, torch.dtype], Iterable[Answer]]
+
+_passed: set[Hashable] = set()
 _checking = threading.local()
 
 
@@ -36,15 +40,23 @@ def _error(found: list[float], expected: list[float]) -> float:
     return math.dist(found, expected) / math.hypot(*expected)
 
 
-def _check(
+def _loss_answers(
     backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None
-) -> None:
+) -> Iterator[Answer]:
     results = known_answers.solve(known_answers.make_problem(device, dtype), round_to, backend)
+    return ((name, results[name], right) for name, right in known_answers.stored().items())
+
+
+def _check(
+    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None, questions: Questions | None
+) -> None:
+    problem = backend, device, dtype
+    answers = questions(*problem) if questions else _loss_answers(*problem, round_to)
     tolerance = max(_TOLERANCE[dtype], _TOLERANCE[round_to or dtype])
     if backend == "portable" and dtype != torch.float64 and _allows_reduced_products():
         tolerance = _TOLERANCE[torch.bfloat16]
-    for name, expected in known_answers.stored().items():
-        found = results[name].cpu().reshape(-1).tolist()
+    for name, result, expected in answers:
+        found = result.cpu().reshape(-1).tolist()
         error = _error(found, expected)
         if not error <= tolerance:
             wrong = "is all zeros" if not any(found) else f"has a relative error of {error:.2g}"
@@ -57,16 +69,19 @@ def _check(
 
 
 def ensure(
-    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None
+    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None, questions: Questions | None = None
 ) -> None:
-    """Raises BackendError unless the backend gets the known answers. Failures are not kept."""
-    key = (backend, device, dtype, round_to, os.environ.get("SUREGRAD_ISA"))
+    """Raises BackendError unless the backend gets the known answers. Failures are not kept.
+
+    Without `questions` they are the loss's.
+    """
+    key = (backend, device, dtype, round_to, questions, os.environ.get("SUREGRAD_ISA"))
     if key in _passed or getattr(_checking, "now", False):
         return
     backends.warn_if_degraded(backend, device)
     _checking.now = True
     try:
-        _check(backend, device, dtype, round_to)
+        _check(backend, device, dtype, round_to, questions)
     finally:
         _checking.now = False
     _passed.add(key)

@@ -26,20 +26,21 @@ def _pattern(count: int, step: int) -> list[float]:
     return [((step * index * index + index) % 23 - 11) / 8 for index in range(count)]
 
 
-def make_problem(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    def floats(step: int, *shape: int) -> Tensor:
-        values = _pattern(torch.Size(shape).numel(), step)
-        return torch.tensor(values, dtype=dtype, device="cpu").view(shape)
+def floats(step: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    values = _pattern(torch.Size(shape).numel(), step)
+    return torch.tensor(values, dtype=dtype, device="cpu").view(shape)
 
+
+def make_problem(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     labels = [-100 if token % 13 == 6 else token * 4 % VOCAB for token in range(TOKENS)]
     problem = {
-        "input": floats(3, TOKENS, HIDDEN),
-        "linear_weight": floats(5, VOCAB, HIDDEN),
-        "linear_bias": floats(7, VOCAB),
-        "weight": floats(2, VOCAB) + 2,
-        "token_weight": floats(4, TOKENS) + 2,
-        "upstream": floats(6, TOKENS),
-        "logits": floats(8, TOKENS, VOCAB),
+        "input": floats(3, dtype, TOKENS, HIDDEN),
+        "linear_weight": floats(5, dtype, VOCAB, HIDDEN),
+        "linear_bias": floats(7, dtype, VOCAB),
+        "weight": floats(2, dtype, VOCAB) + 2,
+        "token_weight": floats(4, dtype, TOKENS) + 2,
+        "upstream": floats(6, dtype, TOKENS),
+        "logits": floats(8, dtype, TOKENS, VOCAB),
         "target": torch.tensor(labels, device="cpu"),
     }
     return {name: tensor.to(device) for name, tensor in problem.items()}

@@ -108,7 +108,7 @@ _HEAD_SCHEMA = (
 )
 
 
-def define(
+def register(
     name: str,
     arguments: str,
     outputs: int,
@@ -118,25 +118,32 @@ def define(
     backward: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Registers an operator. `run` and `fake` take a Head, then the operator's own arguments."""
-
     def kernel(*values: Any) -> Any:
         with torch.no_grad(), torch_private.autocast_off(), memory.memory_errors():
-            return run(Head(*values[:HEAD_LENGTH]), *values[HEAD_LENGTH:])
-
-    def fake_kernel(*values: Any) -> Any:
-        return fake(Head(*values[:HEAD_LENGTH]), *values[HEAD_LENGTH:])
+            return run(*values)
 
     qualified = f"suregrad::{name}"
     _LIBRARY.define(
-        f"{name}({_HEAD_SCHEMA}, {arguments}) -> ({', '.join(['Tensor'] * outputs)})",
+        f"{name}({arguments}) -> ({', '.join(['Tensor'] * outputs)})",
         tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order),
     )
     _LIBRARY.impl(name, torch_private.opaque_to_compiler(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(qualified, fake_kernel, lib=_LIBRARY)
+    torch.library.register_fake(qualified, fake, lib=_LIBRARY)
     torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=_LIBRARY)
     operator: Callable[..., tuple[Tensor, ...]] = getattr(torch.ops.suregrad, name).default
     return operator
+
+
+def define(
+    name: str, arguments: str, outputs: int, *, run: Callable[..., Any], fake: Callable[..., Any], **autograd: Any
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Registers a loss's operator. `run` and `fake` take a Head, then its own arguments."""
+
+    def with_head(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *values: function(Head(*values[:HEAD_LENGTH]), *values[HEAD_LENGTH:])
+
+    schema = f"{_HEAD_SCHEMA}, {arguments}"
+    return register(name, schema, outputs, run=with_head(run), fake=with_head(fake), **autograd)
 
 
 def save(ctx: Any, inputs: Sequence[Any], state: Sequence[Tensor]) -> None:

@@ -23,7 +23,7 @@ SG_INLINE vec odd_of(__m512i words) {
 }
 
 static void multiply_bfloat16(const sg_micro_product *product) {
-    multiply_any_width(product, vec_dot_pairs);
+    multiply_any_size(product, vec_dot_pairs);
 }
 
 static float peak_bfloat16(int rounds) {

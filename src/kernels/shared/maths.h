@@ -35,6 +35,12 @@ SG_INLINE vec vec_exp(vec x) {
     return vec_fma(parts.fraction, parts.power, parts.power);
 }
 
+SG_INLINE vec vec_sigmoid(vec x) {
+    const vec one = vec_set(1.0F);
+    const vec exponent = vec_floor_exponent(vec_sub(vec_set(0.0F), vec_floor_exponent(x)));
+    return vec_div(one, vec_add(one, vec_exp(exponent)));
+}
+
 /* tanh(x) and its derivative, both to a few roundings of relative error: tanh near 0 comes from
  * expm1, and the derivative far from 0 does not come from 1 - tanh^2. */
 SG_INLINE vec vec_tanh(vec x, vec *derivative) {

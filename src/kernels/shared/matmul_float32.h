@@ -6,7 +6,7 @@
 #include "kernels/shared/strip.h"
 
 static void multiply_float32(const sg_micro_product *product) {
-    multiply_any_width(product, vec_fma);
+    multiply_any_size(product, vec_fma);
 }
 
 static float peak_float32(int rounds) {

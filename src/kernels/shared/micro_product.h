@@ -16,6 +16,12 @@ SG_INLINE char *panel_vector(char *step, ptrdiff_t stride, int column) {
 /* sum + a * b, word by word. It is always a constant, and so is inlined. */
 typedef vec (*multiply_add)(vec a, vec b, vec sum);
 
+/* Always constants, so that each size gets a loop of its own. */
+typedef struct tile_size {
+    int rows;
+    int vectors;
+} tile_size;
+
 SG_INLINE vec vec_broadcast_word(const char *word) {
     float value;
     memcpy(&value, word, sizeof value);
@@ -35,14 +41,15 @@ SG_INLINE void store_tile_row(const sg_micro_product *product, int row, const ve
 
 /* Adds one step of the sum: word `offset` of each row of A, times one row of the panel. */
 SG_INLINE void multiply_step(vec sums[TILE_ROWS][TILE_VECTORS], const char *const a[TILE_ROWS],
-                             ptrdiff_t offset, const char *b, int vectors, multiply_add step) {
+                             ptrdiff_t offset, const char *b, tile_size size, multiply_add step) {
+    const int vectors = size.vectors;
     vec columns[TILE_VECTORS];
     SG_UNROLL
     for (int column = 0; column < vectors; column++) {
         columns[column] = vec_load(b + (ptrdiff_t)column * VECTOR_BYTES);
     }
     SG_UNROLL
-    for (int row = 0; row < TILE_ROWS; row++) {
+    for (int row = 0; row < size.rows; row++) {
         const vec word = vec_broadcast_word(a[row] + offset);
         SG_UNROLL
         for (int column = 0; column < vectors; column++) {
@@ -51,7 +58,8 @@ SG_INLINE void multiply_step(vec sums[TILE_ROWS][TILE_VECTORS], const char *cons
     }
 }
 
-SG_INLINE void multiply_tile(const sg_micro_product *given, int vectors, multiply_add step) {
+SG_INLINE void multiply_tile(const sg_micro_product *given, tile_size size, multiply_add step) {
+    const int vectors = size.vectors;
     /* A copy, because the compiler must assume that a store to C changes the original. */
     const sg_micro_product product = *given;
     const char *a[TILE_ROWS];
@@ -73,35 +81,40 @@ SG_INLINE void multiply_tile(const sg_micro_product *given, int vectors, multipl
             SG_PREFETCH(line);
             SG_UNROLL
             for (int index = 0; index < SG_STEPS_PER_LINE; index++) {
-                multiply_step(sums, a, offset, b, vectors, step);
+                multiply_step(sums, a, offset, b, size, step);
                 offset += product.a_step;
                 b += STEP_BYTES;
             }
         }
     }
     for (const char *end = product.b + (ptrdiff_t)product.steps * STEP_BYTES; b < end;) {
-        multiply_step(sums, a, offset, b, vectors, step);
+        multiply_step(sums, a, offset, b, size, step);
         offset += product.a_step;
         b += STEP_BYTES;
     }
     SG_UNROLL
-    for (int row = 0; row < TILE_ROWS; row++) {
+    for (int row = 0; row < size.rows; row++) {
         if (row < product.rows) {
             store_tile_row(&product, row, sums[row], vectors);
         }
     }
 }
 
-/* Gives each width a loop of its own. */
-SG_INLINE void multiply_any_width(const sg_micro_product *product, multiply_add step) {
+SG_INLINE void multiply_any_size(const sg_micro_product *product, multiply_add step) {
     if (TILE_VECTORS > 3 && product->vectors == 3) {
-        multiply_tile(product, 3, step);
+        multiply_tile(product, (tile_size){TILE_ROWS, 3}, step);
     } else if (TILE_VECTORS > 2 && product->vectors == 2) {
-        multiply_tile(product, 2, step);
+        multiply_tile(product, (tile_size){TILE_ROWS, 2}, step);
     } else if (TILE_VECTORS > 1 && product->vectors == 1) {
-        multiply_tile(product, 1, step);
+        multiply_tile(product, (tile_size){TILE_ROWS, 1}, step);
+    } else if (product->rows == 1) {
+        multiply_tile(product, (tile_size){1, TILE_VECTORS}, step);
+    } else if (TILE_ROWS > 2 && product->rows == 2) {
+        multiply_tile(product, (tile_size){2, TILE_VECTORS}, step);
+    } else if (TILE_ROWS > 4 && product->rows <= 4) {
+        multiply_tile(product, (tile_size){TILE_ROWS > 4 ? 4 : 1, TILE_VECTORS}, step);
     } else {
-        multiply_tile(product, TILE_VECTORS, step);
+        multiply_tile(product, (tile_size){TILE_ROWS, TILE_VECTORS}, step);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernels/shared/arrays.h"
+#include "kernels/shared/cell.h"
 #include "kernels/shared/matmul_float32.h"
 #include "kernels/shared/row.h"
 #include "kernels/shared/scan.h"
@@ -15,6 +16,7 @@
     .summarize_piece = summarize_piece, .differentiate_piece = differentiate_piece,                \
     .from_bfloat16 = from_bfloat16, .from_float16 = from_float16, .to_bfloat16 = to_bfloat16,      \
     .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide, .add_scaled = add_scaled,      \
-    .dot = dot, .survey = survey, .subtract = subtract
+    .dot = dot, .survey = survey, .subtract = subtract, .cell_forward = cell_forward, \
+ .cell_backward = cell_backward
 
 #endif

@@ -145,14 +145,14 @@ def _labels(options: Any) -> Array:
     return _shifted(np.where(target == options.ignore_index, -1, target), options.shift, -1)
 
 
-def _operator(name: str) -> Callable[[Formula], Formula]:
+def operator(name: str) -> Callable[[Formula], Formula]:
     def whole(given: Any) -> list[Split]:
         return [Split({}, dict.fromkeys(range(9), ()), light=range(len(given.args)), bounded=True)]
 
     return rule(f"suregrad::{name}", whole, product="matmul")
 
 
-@_operator("loss")
+@operator("loss")
 def _loss(*arguments: Any) -> dict[int, Any]:
     head: Any = Head(*arguments[:HEAD_LENGTH])
     options: Any = loss_operator.Options(*arguments[HEAD_LENGTH:])
@@ -182,7 +182,7 @@ def _loss(*arguments: Any) -> dict[int, Any]:
     return found
 
 
-@_operator("token_stats")
+@operator("token_stats")
 def _token_stats(*arguments: Any) -> dict[int, Value]:
     options = stats_operator.Options(*arguments[HEAD_LENGTH:])
     problem = _Problem(Head(*arguments[:HEAD_LENGTH]), _labels(options))
@@ -196,7 +196,7 @@ def _token_stats(*arguments: Any) -> dict[int, Value]:
     return results
 
 
-@_operator("gradients")
+@operator("gradients")
 def _gradients(*arguments: Any) -> list[Any]:
     needs, labels, _, _, *coefficients = arguments[HEAD_LENGTH:]
     problem = _Problem(Head(*arguments[:HEAD_LENGTH]), labels.value)

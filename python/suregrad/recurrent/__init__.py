@@ -1,0 +1,1 @@
+"""`LSTM`: a fused recurrent layer."""

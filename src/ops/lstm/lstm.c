@@ -1,0 +1,186 @@
+/* sg_lstm_forward and sg_lstm_backward: their checks, and the choice of a backend. */
+#include "ops/lstm/job.h"
+#include "reference/lstm.h"
+#include "runtime/sizes.h"
+
+static const int64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
+
+/* A tensor that belongs to the layer, and the shape that it must have. */
+typedef struct part {
+    const char *name;
+    const sg_tensor *tensor;
+    int ndim;
+    int64_t shape[3];
+} part;
+
+enum { PARTS = 6, REQUIRED_PARTS = 4 };
+
+static sg_status check_part(const sg_lstm_job *job, part given, bool output, bool or_float32) {
+    sg_call *call = job->call;
+    SG_TRY(sg_check_floats(call, given.name, given.tensor));
+    SG_TRY(sg_check_shape(call, given.name, given.tensor, given.shape, given.ndim));
+    const int dtype = given.tensor->dtype;
+    if (dtype != job->lstm.input.dtype && !(or_float32 && dtype == SG_FLOAT32)) {
+        return SG_FAIL(call, SG_ERROR_DTYPE, "%s must have the dtype of lstm.input%s.", given.name,
+                       or_float32 ? ", or SG_FLOAT32" : "");
+    }
+    return output ? sg_check_writable(call, given.name, given.tensor) : SG_OK;
+}
+
+/* Of the layer's own tensors, or of their gradients. */
+static sg_status check_parts(const sg_lstm_job *job, bool gradients) {
+    const sg_lstm *in = &job->lstm;
+    const sg_lstm_gradients *out = &job->gradients;
+    const int64_t gates = sg_mul(4, job->hidden);
+    const part parts[PARTS] = {
+        {"lstm.input", &in->input, 3, {job->time, job->batch, job->inputs}},
+        {"lstm.kernel", &in->kernel, 2, {job->inputs, gates}},
+        {"lstm.recurrent_kernel", &in->recurrent_kernel, 2, {job->hidden, gates}},
+        {"lstm.bias", &in->bias, 1, {gates}},
+        {"lstm.h0", &in->h0, 2, {job->batch, job->hidden}},
+        {"lstm.c0", &in->c0, 2, {job->batch, job->hidden}},
+    };
+    const part outputs[PARTS] = {
+        {.name = "gradients.input", .tensor = &out->input},
+        {.name = "gradients.kernel", .tensor = &out->kernel},
+        {.name = "gradients.recurrent_kernel", .tensor = &out->recurrent_kernel},
+        {.name = "gradients.bias", .tensor = &out->bias},
+        {.name = "gradients.h0", .tensor = &out->h0},
+        {.name = "gradients.c0", .tensor = &out->c0},
+    };
+    for (int index = 0; index < PARTS; index++) {
+        part each = parts[index];
+        if (gradients) {
+            each.name = outputs[index].name;
+            each.tensor = outputs[index].tensor;
+        }
+        if (sg_present(each.tensor) || (!gradients && index < REQUIRED_PARTS)) {
+            SG_TRY(check_part(job, each, gradients, gradients));
+        }
+    }
+    return SG_OK;
+}
+
+static sg_status check_layer(sg_lstm_job *job, const sg_lstm *given) {
+    sg_call *call = job->call;
+    const sg_lstm *lstm = &job->lstm;
+    SG_TRY(sg_read_struct(call, "lstm", given, &job->lstm, sizeof job->lstm));
+    SG_TRY(sg_check_floats(call, "lstm.input", &lstm->input));
+    SG_TRY(sg_check_floats(call, "lstm.recurrent_kernel", &lstm->recurrent_kernel));
+    if (lstm->input.ndim != 3 || lstm->recurrent_kernel.ndim != 2 || lstm->input.shape[2] < 1 ||
+        lstm->recurrent_kernel.shape[0] < 1) {
+        return SG_FAIL(call, SG_ERROR_VALUE,
+                       "lstm.input must be [T, B, I] and lstm.recurrent_kernel [H, 4H], with I and "
+                       "H at least 1.");
+    }
+    if (lstm->input.dtype == SG_FLOAT64 && call->context.backend == SG_BACKEND_NATIVE) {
+        return SG_FAIL(call, SG_ERROR_DTYPE, "lstm.input is SG_FLOAT64. Use SG_BACKEND_REFERENCE.");
+    }
+    job->time = lstm->input.shape[0];
+    job->batch = lstm->input.shape[1];
+    job->inputs = lstm->input.shape[2];
+    job->hidden = lstm->recurrent_kernel.shape[0];
+    /* Below this, no product of two sizes and a small constant can overflow. */
+    const int64_t widest = sg_max(job->inputs, job->hidden);
+    const int64_t longest = sg_mul(sg_add(job->time, 1), sg_add(job->batch, 1));
+    if (sg_mul(sg_mul(sg_max(widest, longest), sg_add(widest, 256)), 64) >= SG_SIZE_LIMIT) {
+        return SG_FAIL(call, SG_ERROR_OVERFLOW, "These shapes do not fit the address space.");
+    }
+    if (sg_present(&lstm->update)) {
+        const int64_t shape[] = {job->time, job->batch, job->hidden};
+        SG_TRY(sg_check_floats(call, "lstm.update", &lstm->update));
+        SG_TRY(sg_check_shape(call, "lstm.update", &lstm->update, shape, 3));
+    }
+    return check_parts(job, false);
+}
+
+static sg_status check_sequence(const sg_lstm_job *job, const char *name, const sg_tensor *given,
+                                bool output, sg_tensor *to) {
+    if (given == NULL || !sg_present(given)) {
+        return SG_OK;
+    }
+    *to = *given;
+    const part sequence = {name, to, 3, {job->time, job->batch, job->hidden}};
+    return check_part(job, sequence, output, true);
+}
+
+static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size) {
+    const int64_t needed = SG_LSTM_SAVED(job->time, job->batch, job->hidden);
+    if (saved == NULL || (uintptr_t)saved % 8 != 0 || size < needed) {
+        return SG_FAIL(job->call, SG_ERROR_VALUE,
+                       "saved must be 8-byte aligned and hold SG_LSTM_SAVED(), which is %lld bytes, "
+                       "but saved_size is %lld.",
+                       (long long)needed, (long long)size);
+    }
+    job->saved = (float *)((char *)saved + SG_LSTM_HEADER_BYTES);
+    return SG_OK;
+}
+
+typedef struct header {
+    int64_t words[SG_LSTM_HEADER_BYTES / 8];
+} header;
+
+static header header_of(const sg_lstm_job *job) {
+    return (header){{MAGIC, job->call->context.backend, job->time, job->batch, job->inputs,
+                     job->hidden, job->lstm.input.dtype}};
+}
+
+static bool is_native(const sg_lstm_job *job) {
+    return job->call->context.backend == SG_BACKEND_NATIVE;
+}
+
+static sg_status forward(sg_lstm_job *job, void *saved, int64_t saved_size) {
+    if (saved != NULL) {
+        SG_TRY(check_saved(job, saved, saved_size));
+    }
+    const sg_status status =
+        is_native(job) ? sg_lstm_native_forward(job) : sg_lstm_reference_forward(job);
+    const bool ran = status == SG_OK || status == SG_ERROR_CANCELLED;
+    if (saved != NULL && ran && !job->call->context.dry_run) {
+        const header written = status == SG_OK ? header_of(job) : (header){{0}};
+        memcpy(saved, &written, sizeof written);
+    }
+    return status;
+}
+
+static sg_status backward(sg_lstm_job *job, const void *saved, int64_t saved_size,
+                          const sg_lstm_gradients *gradients) {
+    sg_call *call = job->call;
+    SG_TRY(sg_read_struct(call, "lstm_gradients", gradients, &job->gradients, sizeof *gradients));
+    SG_TRY(check_parts(job, true));
+    if (!call->context.dry_run) {
+        SG_TRY(check_saved(job, saved, saved_size));
+        const header expected = header_of(job);
+        if (memcmp(saved, &expected, sizeof expected) != 0) {
+            return SG_FAIL(call, SG_ERROR_VALUE,
+                           "saved is not what sg_lstm_forward left for this layer and backend.");
+        }
+    }
+    return is_native(job) ? sg_lstm_native_backward(job) : sg_lstm_reference_backward(job);
+}
+
+static sg_status begin(sg_lstm_job *job, const sg_lstm *lstm, const sg_tensor *h,
+                       const sg_tensor *c, bool outputs, sg_context *context) {
+    SG_TRY(sg_call_begin(job->call, context));
+    SG_TRY(check_layer(job, lstm));
+    SG_TRY(check_sequence(job, outputs ? "h" : "h_gradient", h, outputs, &job->h));
+    return check_sequence(job, outputs ? "c" : "c_gradient", c, outputs, &job->c);
+}
+
+sg_status sg_lstm_forward(const sg_lstm *lstm, const sg_tensor *h, const sg_tensor *c, void *saved,
+                          int64_t saved_size, sg_context *context) {
+    sg_call call;
+    sg_lstm_job job = {.call = &call};
+    const sg_status status = begin(&job, lstm, h, c, true, context);
+    return sg_call_end(&call, status == SG_OK ? forward(&job, saved, saved_size) : status);
+}
+
+sg_status sg_lstm_backward(const sg_lstm *lstm, const sg_tensor *h_gradient,
+                           const sg_tensor *c_gradient, const void *saved, int64_t saved_size,
+                           const sg_lstm_gradients *gradients, sg_context *context) {
+    sg_call call;
+    sg_lstm_job job = {.call = &call};
+    const sg_status status = begin(&job, lstm, h_gradient, c_gradient, false, context);
+    return sg_call_end(&call,
+                       status == SG_OK ? backward(&job, saved, saved_size, gradients) : status);
+}
