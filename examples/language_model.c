@@ -193,7 +193,8 @@ static void initialise(void) {
 }
 
 static sg_tensor sequence(void *data, int time, int batch) {
-    return (sg_tensor){data, SG_FLOAT32, 3, {time, batch, WIDTH}, {(int64_t)batch * WIDTH, WIDTH, 1}};
+    return (sg_tensor){
+        data, SG_FLOAT32, 3, {time, batch, WIDTH}, {(int64_t)batch * WIDTH, WIDTH, 1}};
 }
 
 /* Runs the LSTM from h0 and c0. `tokens` has time first. */
@@ -245,7 +246,8 @@ static double compute_gradients(int64_t step, sg_context *context) {
     of_layer.recurrent_kernel = parameters[RECURRENT_KERNEL].gradient;
     of_layer.bias = parameters[BIAS].gradient;
     const sg_tensor upstream = sequence(h_gradients, TIME, BATCH);
-    check(sg_lstm_backward(&lstm, &upstream, NULL, saved, sizeof saved, &of_layer, context), context);
+    check(sg_lstm_backward(&lstm, &upstream, NULL, saved, sizeof saved, &of_layer, context),
+          context);
     carry_state(TIME, BATCH);
 
     const sg_tensor *embedding = &parameters[EMBEDDING].gradient;
@@ -326,7 +328,8 @@ int main(int count, char **arguments) {
         total += compute_gradients(step - 1, &context);
         update(step - 1, &context);
         if (step == 1 || step % ((steps + 9) / 10) == 0 || step == steps) {
-            printf("step %5ld  training perplexity %8.1f\n", step, exp(total / (double)(step - reported)));
+            printf("step %5ld  training perplexity %8.1f\n", step,
+                   exp(total / (double)(step - reported)));
             (void)fflush(stdout);
             total = 0.0;
             reported = step;

@@ -24,6 +24,7 @@ from suregrad.recurrent.module import LSTM
 from suregrad.version import __version__
 
 __all__ = [
+    "LSTM",
     "BackendError",
     "ChunkedLoss",
     "CrossEntropyLoss",
@@ -31,7 +32,6 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LogitsMaterializedWarning",
     "Monitor",
-    "LSTM",
     "NoLabelsWarning",
     "PreflightError",
     "Report",

@@ -69,6 +69,8 @@ typedef struct sg_matmul {
     /* Writes `columns` values as one step of panels that are `stride` bytes apart, padded with
      * zeros to a whole vector. Pairs take their second value from `odd`, or 0 if that is NULL. */
     void (*pack_step)(char *to, ptrdiff_t stride, const void *even, const void *odd, int columns);
+    /* Writes the first `words` words of SG_LANES rows as one vector in each step of a panel. */
+    void (*pack_lanes)(char *to, const uint32_t *const rows[SG_LANES], int words);
     /* Repeats the multiply-add instruction on registers alone. */
     float (*peak)(int rounds);
     int peak_operations; /* in one round */
@@ -196,7 +198,8 @@ typedef struct sg_kernels {
     int (*subtract)(float *to, const float *a, const float *b, int count);
 
     /* Adds `bias`, laid out like the gates, activates them in place, and writes c and h. */
-    void (*cell_forward)(const sg_lstm_units *cell, const float *bias, const float *h_before, float *h);
+    void (*cell_forward)(const sg_lstm_units *cell, const float *bias, const float *h_before,
+                         float *h);
     /* Only reads `cell`. Turns the gradients of h and c into what of them reaches the step before
      * directly, and writes those of the four gates, `count` rounded up to vectors apart. */
     void (*cell_backward)(const sg_lstm_units *cell, float *to_h, float *to_c, float *to_gates);

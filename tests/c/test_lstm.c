@@ -17,7 +17,10 @@ typedef struct results {
 /* A matrix of time * batch rows as [time, batch, columns], with the batch first in memory. */
 static sg_tensor as_sequence(sg_tensor matrix, sizes size) {
     const int64_t columns = matrix.shape[1];
-    return (sg_tensor){matrix.data, matrix.dtype, 3, {size.time, size.batch, columns},
+    return (sg_tensor){matrix.data,
+                       matrix.dtype,
+                       3,
+                       {size.time, size.batch, columns},
                        {columns, size.time * columns, 1}};
 }
 
@@ -54,7 +57,8 @@ static results new_results(sizes size) {
 }
 
 /* In a workspace of exactly the size that a dry run asks for. */
-static results run(const sg_lstm *lstm, sizes size, const sg_tensor upstream[2], sg_context context) {
+static results run(const sg_lstm *lstm, sizes size, const sg_tensor upstream[2],
+                   sg_context context) {
     const results made = new_results(size);
     const int64_t bytes = SG_LSTM_SAVED(size.time, size.batch, size.hidden);
     void *saved = new_buffer(bytes);
@@ -83,13 +87,14 @@ static void assert_results_close(const results *a, const results *b, double tole
 }
 
 static void compare(sg_dtype dtype) {
-    static const sizes SIZES[] = {{2, 1, 1, 1},  {3, 2, 15, 17}, {2, 7, 65, 63},  {5, 4, 3, 65},
+    static const sizes SIZES[] = {{2, 1, 1, 1},  {3, 2, 15, 17}, {2, 7, 65, 63}, {5, 4, 3, 65},
                                   {4, 97, 5, 3}, {2, 1, 515, 2}, {520, 1, 2, 3}, {2, 13, 16, 128}};
     for (int index = 0; index < COUNT(SIZES); index++) {
         const sizes size = SIZES[index];
         const sg_lstm lstm = random_lstm(dtype, size, index % 2 == 1);
         const sg_tensor upstream[2] = {random_sequence(dtype, size, size.hidden),
-                                       index % 3 ? random_sequence(dtype, size, size.hidden) : (sg_tensor){0}};
+                                       index % 3 ? random_sequence(dtype, size, size.hidden)
+                                                 : (sg_tensor){0}};
         sg_context context = test_context();
         context.threads = 3;
         const results found = run(&lstm, size, upstream, context);
@@ -133,7 +138,8 @@ static void bad_arguments_leave_the_outputs_untouched(void **state) {
     assert_int_equal(sg_lstm_forward(&bad, NULL, NULL, NULL, 0, &context), SG_ERROR_OVERFLOW);
     assert_int_equal(sg_lstm_forward(NULL, &out.h, NULL, NULL, 0, NULL), SG_ERROR_VALUE);
     assert_int_equal(sg_lstm_forward(&good, &out.h, NULL, saved, bytes - 1, NULL), SG_ERROR_VALUE);
-    assert_int_equal(sg_lstm_backward(&good, NULL, NULL, saved, bytes, &out.gradients, NULL), SG_ERROR_VALUE);
+    assert_int_equal(sg_lstm_backward(&good, NULL, NULL, saved, bytes, &out.gradients, NULL),
+                     SG_ERROR_VALUE);
     assert_true(is_untouched(out.h.data, size.time * size.batch * size.hidden * 4));
     assert_true(is_untouched(out.gradients.bias.data, 4 * size.hidden * 4));
 }

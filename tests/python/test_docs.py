@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
     [
         ("README.md", "model"),
         ("docs/models.md", "model"),
+        ("docs/lstm.md", "model"),
         ("docs/losses.md", "hidden"),
         ("docs/doctor.md", "model"),
     ],

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import suregrad
+from support import assert_close, in_float64
 from suregrad.losses import first_use
 from suregrad.recurrent import operators
-from support import assert_close, in_float64
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.015, torch.float16: 0.002, torch.float64: 1e-11}
 
@@ -51,7 +51,9 @@ def test_every_option_against_float64(runner, dtype, training, shape):
     options = {"batch_first": True, "zoneout": 0.25, "dropout": 0.5, "backend": runner.backend}
     layer = suregrad.LSTM(inputs, hidden, **options).to(runner.device, dtype).train(training)
     x = runner.move(torch.randn(batch, time, 2 * inputs).to(dtype))[..., ::2].requires_grad_()
-    state = [runner.move(torch.randn(1, batch, hidden).to(dtype)).requires_grad_() for _ in range(2)]
+    state = [
+        runner.move(torch.randn(1, batch, hidden).to(dtype)).requires_grad_() for _ in range(2)
+    ]
     lengths = [time, 0, *torch.randint(time + 1, (batch - 2,)).tolist()]
     given = [x, *state, *layer.parameters()]
     exact = [in_float64(each.cpu()).detach().requires_grad_() for each in given]
@@ -61,7 +63,9 @@ def test_every_option_against_float64(runner, dtype, training, shape):
     if training:
         update = x.new_empty(time, batch, hidden).bernoulli_(0.75)
         kept = F.dropout(torch.ones_like(layer.recurrent_kernel), 0.5).cpu()
-    h, c = by_hand(exact[0].transpose(0, 1), *exact[1:4], exact[4] * kept, exact[5], update.cpu().double())
+    h, c = by_hand(
+        exact[0].transpose(0, 1), *exact[1:4], exact[4] * kept, exact[5], update.cpu().double()
+    )
     expected = [h[1:].transpose(0, 1), *(each[lengths, range(batch)][None] for each in (h, c))]
     torch.manual_seed(1)
     output, final = layer(x, state, lengths)
@@ -90,7 +94,10 @@ def test_it_is_torchs_lstm_through_the_conversions(runner):
     layer.from_native_weights(*theirs.parameters())
     assert layer.kernel is kernel
     x = torch.randn(30, 3, 9, requires_grad=True)
-    (output, state), (expected, expected_state) = layer(runner.move(x)), theirs(wide := in_float64(x))
+    (output, state), (expected, expected_state) = (
+        layer(runner.move(x)),
+        theirs(wide := in_float64(x)),
+    )
     assert_same([output, *state], [x], [expected, *expected_state], [wide], 1e-5)
     again = nn.LSTM(9, 20)
     again.load_state_dict(dict(zip(again.state_dict(), layer.to_native_weights(), strict=True)))
@@ -152,7 +159,9 @@ def test_autocast_compile_and_the_doctor():
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x)[0], copy.deepcopy(layer).bfloat16()(x.bfloat16())[0])
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert torch.equal(*(torch.autograd.grad(f(x)[0].sum(), layer.kernel)[0] for f in (layer, compiled)))
+    assert torch.equal(
+        *(torch.autograd.grad(f(x)[0].sum(), layer.kernel)[0] for f in (layer, compiled))
+    )
     for dtype in (torch.float32, torch.bfloat16):
         optimizer = torch.optim.Adam(layer.to(dtype).train().parameters(), 1e-2)
         report = suregrad.preflight(layer, lambda d=dtype: layer(x.to(d))[0].sum(), optimizer)

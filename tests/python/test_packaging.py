@@ -2,8 +2,8 @@
 
 import os
 import re
-import subprocess
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -164,16 +164,25 @@ def test_the_language_model_in_plain_c(prefix, tmp_path):
     environment = {**os.environ, "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
     flags = run("pkg-config", "--cflags", "--libs", "suregrad", env=environment).stdout.split()
     program, source = tmp_path / "model", ROOT / "examples/language_model.c"
-    run("cc", "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", source, "-o", program, *flags, "-lm")
+    run(
+        "cc", "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", source, "-o", program, *flags, "-lm"
+    )
 
     def train(content):
         if content is not None:
             (tmp_path / "text").write_bytes(content)
-        command, libraries = [program, tmp_path / "text", "30"], {"LD_LIBRARY_PATH": f"{prefix}/lib"}
+        command, libraries = (
+            [program, tmp_path / "text", "30"],
+            {"LD_LIBRARY_PATH": f"{prefix}/lib"},
+        )
         return subprocess.run(command, capture_output=True, text=True, env=libraries)
 
     text = (ROOT / "LICENSE").read_text()
-    for content, words in ((None, "No such file"), (b" \r\n", "empty"), (text.encode("utf-16"), "UTF-8")):
+    for content, words in (
+        (None, "No such file"),
+        (b" \r\n", "empty"),
+        (text.encode("utf-16"), "UTF-8"),
+    ):
         result = train(content)
         assert (result.returncode, words in result.stderr) == (2, True)
     printed = train(text.encode()).stdout

@@ -26,7 +26,10 @@ _SHAPE_FIELDS = [field.name for field in dataclasses.fields(Workload) if field.n
 
 def add_command(commands: Any) -> None:
     parser = command(
-        commands, "bench", "Time and measure the loss and the LSTM beside PyTorch on this machine.", _main
+        commands,
+        "bench",
+        "Time and measure the loss and the LSTM beside PyTorch on this machine.",
+        _main,
     )
     count = bounded(int, 1)
     add = parser.add_argument
@@ -96,7 +99,9 @@ def _show(console: Console, result: Result) -> None:
 
 def _jsonable(record: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
-    return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return {
+        k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
+    }
 
 
 def _as_json(result: Result) -> dict[str, Any]:
@@ -142,7 +147,9 @@ def _main(options: argparse.Namespace) -> int:
     layers = _run_lstm(console, settings) if everything or "lstm" in options.workloads else []
     if options.json:
         document = {"version": 1, **machine, "results": [*map(_as_json, results)]}
-        document["lstm"] = [_jsonable({**dataclasses.asdict(x), "speedup": x.speedup}) for x in layers]
+        document["lstm"] = [
+            _jsonable({**dataclasses.asdict(x), "speedup": x.speedup}) for x in layers
+        ]
         print(json.dumps(document, indent=2))
     return 0 if all(x.accurate for x in results) and all(x.accurate for x in layers) else 1
 

@@ -48,7 +48,11 @@ def _loss_answers(
 
 
 def _check(
-    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None, questions: Questions | None
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    round_to: torch.dtype | None,
+    questions: Questions | None,
 ) -> None:
     problem = backend, device, dtype
     answers = questions(*problem) if questions else _loss_answers(*problem, round_to)
@@ -69,7 +73,11 @@ def _check(
 
 
 def ensure(
-    backend: str, device: torch.device, dtype: torch.dtype, round_to: torch.dtype | None, questions: Questions | None = None
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    round_to: torch.dtype | None,
+    questions: Questions | None = None,
 ) -> None:
     """Raises BackendError unless the backend gets the known answers. Failures are not kept.
 

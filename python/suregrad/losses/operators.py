@@ -135,7 +135,13 @@ def register(
 
 
 def define(
-    name: str, arguments: str, outputs: int, *, run: Callable[..., Any], fake: Callable[..., Any], **autograd: Any
+    name: str,
+    arguments: str,
+    outputs: int,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    **autograd: Any,
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Registers a loss's operator. `run` and `fake` take a Head, then its own arguments."""
 

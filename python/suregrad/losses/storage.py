@@ -7,6 +7,8 @@ def span(tensor: Tensor) -> int:
     """The elements of storage from the tensor's first to its last."""
     if tensor.numel() == 0:
         return 0
+    if tensor.is_contiguous():
+        return tensor.numel()
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps)
 

@@ -109,7 +109,11 @@ class LSTM(nn.Module):
         """Returns it with time first."""
         checks.check_floats("input", input)
         layout = "batch, time" if self.batch_first else "time, batch"
-        if input.ndim != 3 or input.shape[2] != self.input_size or input.shape[int(self.batch_first)] == 0:
+        if (
+            input.ndim != 3
+            or input.shape[2] != self.input_size
+            or input.shape[int(self.batch_first)] == 0
+        ):
             raise ValueError(
                 f"input has shape {tuple(input.shape)}, but must be [{layout}, {self.input_size}], "
                 "with at least one time step."
@@ -130,7 +134,9 @@ class LSTM(nn.Module):
                 checks.check_floats(name, part, input.device)
                 _check_shape(name, part, (1, input.shape[1], self.hidden_size))
                 named[name] = part[0]
-        round_to = None if input.dtype == torch.float64 else checks.active_autocast(input.device.type)
+        round_to = (
+            None if input.dtype == torch.float64 else checks.active_autocast(input.device.type)
+        )
         for name, tensor in named.items():
             checks.check_floats(name, tensor, input.device)
             if round_to is None and tensor.dtype != input.dtype:
@@ -155,11 +161,16 @@ class LSTM(nn.Module):
             return (sequence.transpose(0, 1) if self.batch_first else sequence)[None]
         if lengths is None:
             return sequence[-1:].clone()
-        last = sequence[(lengths - 1).clamp(min=0), torch.arange(len(lengths), device=lengths.device)]
+        last = sequence[
+            (lengths - 1).clamp(min=0), torch.arange(len(lengths), device=lengths.device)
+        ]
         return torch.where(lengths[:, None] > 0, last, 0 if initial is None else initial)[None]
 
     def forward(
-        self, input: Tensor, state: State | None = None, lengths: Sequence[int] | Tensor | None = None
+        self,
+        input: Tensor,
+        state: State | None = None,
+        lengths: Sequence[int] | Tensor | None = None,
     ) -> tuple[Tensor, State]:
         """
         Args:
@@ -171,12 +182,16 @@ class LSTM(nn.Module):
             Every step's h, laid out like the input, and the final h and c, each ``[1, B, H]``.
         """
         input = self._check_input(input)
-        ends = None if lengths is None else _checked_lengths(lengths, *input.shape[:2]).to(input.device)
+        ends = (
+            None
+            if lengths is None
+            else _checked_lengths(lengths, *input.shape[:2]).to(input.device)
+        )
         update = self._update(input)
         operands = self._operands(input, state)
         keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
         backend = backends.resolve(self.backend, input.device, operands[0].dtype)
-        h, c, _ = operators.LSTM(*operands, update, keep, backend)
+        h, c = operators.lstm([*operands, update], keep, backend)
         final = self._final(h, operands[4], ends), self._final(c, operands[5], ends)
         return h.transpose(0, 1) if self.batch_first else h, final
 

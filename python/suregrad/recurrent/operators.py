@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suregrad import memory
+from suregrad import memory, torch_private
 from suregrad.backends import library
 from suregrad.losses import checks, first_use, known_answers, operators, storage
 from suregrad.recurrent import exact
@@ -19,6 +19,7 @@ BACKENDS: dict[str, Backend] = {
     "reference": CBackend(library.REFERENCE),
     "portable": PortableBackend(),
 }
+_PASSIVE = torch.nn.Parameter, type(None)
 _FIELDS = len(Layer._fields)
 _SCHEMA = (
     "Tensor input, Tensor kernel, Tensor recurrent_kernel, Tensor bias, Tensor? h0, Tensor? c0, "
@@ -26,7 +27,9 @@ _SCHEMA = (
 )
 
 
-def _known_answers(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[first_use.Answer]:
+def _known_answers(
+    name: str, device: torch.device, dtype: torch.dtype
+) -> Iterator[first_use.Answer]:
     time, batch, inputs, hidden = 3, 7, 5, 18
     shapes = [(time, batch, inputs), (inputs, 4 * hidden), (hidden, 4 * hidden), (4 * hidden,)]
     shapes += [(batch, hidden)] * 2 + [(time, batch, hidden)] * 3
@@ -77,6 +80,12 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return gradients
 
 
+def _is_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether no compiler, mode or subclass needs to see an operator."""
+    plain = (type(x) in _PASSIVE or torch_private.is_plain(x) for x in tensors)
+    return all(plain) and not torch_private.has_modes()
+
+
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:_FIELDS], output[2])
     ctx.backend = inputs[-1]
@@ -90,8 +99,15 @@ def _differentiate(ctx: Any, of_h: Tensor | None, of_c: Tensor | None, unused: N
             checks.check_no_tangent("The upstream gradient", upstream)
     *layer, saved = ctx.saved_tensors
     needs = [bool(each) for each in ctx.needs_input_grad[:DIFFERENTIABLE]]
-    found = _GRADIENTS(*layer, of_h, of_c, saved, needs, ctx.backend)
-    return *(x if needed else None for x, needed in zip(found, needs, strict=True)), None, None, None
+    direct = not torch.is_grad_enabled() and _is_unwatched([*layer, of_h, of_c])
+    with torch_private.autocast_off():
+        found = (_backward if direct else _GRADIENTS)(*layer, of_h, of_c, saved, needs, ctx.backend)
+    return (
+        *(x if needed else None for x, needed in zip(found, needs, strict=True)),
+        None,
+        None,
+        None,
+    )
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
@@ -106,7 +122,7 @@ _GRADIENTS = operators.register(
     fake=_fake_backward,
     backward=_refuse_double_backward,
 )
-LSTM = operators.register(
+_LSTM = operators.register(
     "lstm",
     f"{_SCHEMA}, bool keep, str backend",
     3,
@@ -115,3 +131,23 @@ LSTM = operators.register(
     backward=_differentiate,
     setup_context=_setup_context,
 )
+
+
+class _Direct(torch.autograd.Function):
+    """The same without the dispatcher, whose round trip is a tenth of a short sequence's time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        with torch_private.autocast_off(), memory.memory_errors():
+            results = _forward(*arguments)
+        _setup_context(ctx, arguments, results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+def lstm(tensors: Sequence[Any], keep: bool, backend: str) -> tuple[Tensor, Tensor]:
+    """Every step's h and c, from the fields of a `Layer`."""
+    direct = not torch.compiler.is_compiling() and _is_unwatched(tensors)
+    h, c, _ = (_Direct.apply if direct else _LSTM)(*tensors, keep, backend)
+    return h, c

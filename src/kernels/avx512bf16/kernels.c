@@ -96,6 +96,7 @@ static const sg_matmul matmul_bfloat16 = {
     .multiply = multiply_bfloat16,
     .emit = emit_bfloat16,
     .pack_step = pack_step_bfloat16,
+    .pack_lanes = pack_lanes,
     .peak = peak_bfloat16,
     .peak_operations = 2 * PEAK_OPERATIONS,
     .per_word = 2,

@@ -4,7 +4,8 @@
 
 #include "kernels/shared/maths.h"
 
-static void cell_forward(const sg_lstm_units *given, const float *bias, const float *h_before, float *h) {
+static void cell_forward(const sg_lstm_units *given, const float *bias, const float *h_before,
+                         float *h) {
     const sg_lstm_units cell = *given;
     for (int unit = 0; unit < cell.count; unit += SG_LANES) {
         vec gates[4];

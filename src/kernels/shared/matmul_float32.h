@@ -43,6 +43,7 @@ static const sg_matmul matmul_float32 = {
     .multiply = multiply_float32,
     .emit = emit_float32,
     .pack_step = pack_step_float32,
+    .pack_lanes = pack_lanes,
     .peak = peak_float32,
     .peak_operations = PEAK_OPERATIONS,
     .per_word = 1,

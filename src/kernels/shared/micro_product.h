@@ -13,6 +13,32 @@ SG_INLINE char *panel_vector(char *step, ptrdiff_t stride, int column) {
     return step + (unsigned)column / PANEL * stride + (size_t)column % PANEL * SG_WORD;
 }
 
+/* A square at a time, in the form that compilers turn into shuffles. */
+static void pack_lanes(char *to, const uint32_t *const rows[SG_LANES], int words) {
+    for (int first = 0; first < words; first += SG_LANES) {
+        uint32_t by_lane[SG_LANES][SG_LANES];
+        uint32_t by_word[SG_LANES][SG_LANES];
+        const int count = words - first < SG_LANES ? words - first : SG_LANES;
+        for (int lane = 0; lane < SG_LANES; lane++) {
+            if (count == SG_LANES) {
+                memcpy(by_lane[lane], rows[lane] + first, VECTOR_BYTES);
+            } else {
+                memset(by_lane[lane], 0, VECTOR_BYTES);
+                memcpy(by_lane[lane], rows[lane] + first, (size_t)count * SG_WORD);
+            }
+        }
+        for (int word = 0; word < SG_LANES; word++) {
+            SG_UNROLL
+            for (int lane = 0; lane < SG_LANES; lane++) {
+                by_word[word][lane] = by_lane[lane][word];
+            }
+        }
+        for (int word = 0; word < count; word++) {
+            memcpy(to + (ptrdiff_t)(first + word) * STEP_BYTES, by_word[word], VECTOR_BYTES);
+        }
+    }
+}
+
 /* sum + a * b, word by word. It is always a constant, and so is inlined. */
 typedef vec (*multiply_add)(vec a, vec b, vec sum);
 

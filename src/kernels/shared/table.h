@@ -16,7 +16,7 @@
     .summarize_piece = summarize_piece, .differentiate_piece = differentiate_piece,                \
     .from_bfloat16 = from_bfloat16, .from_float16 = from_float16, .to_bfloat16 = to_bfloat16,      \
     .to_float16 = to_float16, .fold = fold, .fold_wide = fold_wide, .add_scaled = add_scaled,      \
-    .dot = dot, .survey = survey, .subtract = subtract, .cell_forward = cell_forward, \
- .cell_backward = cell_backward
+    .dot = dot, .survey = survey, .subtract = subtract, .cell_forward = cell_forward,              \
+    .cell_backward = cell_backward
 
 #endif

@@ -22,7 +22,8 @@ static bool wants_weights(const sg_lstm_job *job) {
     return sg_present(&job->gradients.kernel) || sg_present(&job->gradients.recurrent_kernel);
 }
 
-static void pack_transposed(const pass *self, const sg_tensor *tensor, sg_blocks to, int64_t block) {
+static void pack_transposed(const pass *self, const sg_tensor *tensor, sg_blocks to,
+                            int64_t block) {
     const sg_lstm_engine *engine = &self->engine;
     const int panel = engine->matmul->panel;
     const sg_rows rows = sg_lstm_rows(engine, tensor, 0);
@@ -31,7 +32,8 @@ static void pack_transposed(const pass *self, const sg_tensor *tensor, sg_blocks
         const int64_t row = block * SG_UNITS + at;
         char *vector = panels.data + at / panel * panels.stride + (ptrdiff_t)(at % panel) * SG_WORD;
         sg_pack_right_transposed(engine->matmul, &rows, row,
-                                 (int)sg_min(SG_LANES, tensor->shape[0] - row), tensor->shape[1], vector);
+                                 (int)sg_min(SG_LANES, tensor->shape[0] - row), tensor->shape[1],
+                                 vector);
     }
 }
 
@@ -53,7 +55,8 @@ static operand_block operand_block_at(const pass *self, int64_t block) {
 static void pack_operands(const pass *self, int64_t block) {
     const sg_lstm_engine *engine = &self->engine;
     const operand_block part = operand_block_at(self, block);
-    sg_rows rows = {engine->kernels, (char *)engine->h, NULL, engine->padded, 1, SG_FLOAT32, SG_NONE};
+    sg_rows rows = {engine->kernels, (char *)engine->h, NULL, engine->padded, 1, SG_FLOAT32,
+                    SG_NONE};
     if (block < self->input_blocks) {
         rows = sg_rows_of(engine->kernels, &engine->job->lstm.input, SG_NONE);
         rows.offsets = self->input_offsets;
@@ -87,8 +90,25 @@ static void prepare_task(const void *data, int64_t task, int thread) {
 static void add_upstream(const sg_rows *rows, int64_t b, sg_lstm_task task, float *to) {
     float buffer[SG_UNITS];
     if (rows->dtype != SG_NONE) {
-        rows->kernels->fold(to, sg_read_piece(rows, b, task.unit, task.units, buffer), 1.0F, task.units);
+        rows->kernels->fold(to, sg_read_piece(rows, b, task.unit, task.units, buffer), 1.0F,
+                            task.units);
     }
+}
+
+/* What the step before will read and write for these units, which by then has left the cache. */
+static void prefetch_earlier(const pass *self, sg_lstm_task task, int64_t b) {
+    const sg_lstm_engine *engine = &self->engine;
+    const sg_lstm_job *job = engine->job;
+    const int64_t token = (engine->t - 1) * job->batch + b;
+    const int64_t bytes = (int64_t)task.units * SG_WORD;
+    const sg_rows words = sg_values_of(engine, self->to_gates);
+    for (int gate = 0; gate < 4; gate++) {
+        sg_prefetch_bytes(
+            engine->gates + token * engine->gates_row + gate * engine->padded + task.unit, bytes);
+        sg_prefetch_bytes(sg_row_address(&words, token, gate * job->hidden + task.unit),
+                          bytes / engine->matmul->per_word);
+    }
+    sg_prefetch_bytes(engine->c + token * engine->padded + task.unit, bytes);
 }
 
 static void differentiate_gates(const pass *self, sg_lstm_task task) {
@@ -96,6 +116,7 @@ static void differentiate_gates(const pass *self, sg_lstm_task task) {
     const sg_lstm_job *job = engine->job;
     const sg_rows of_h = sg_lstm_rows(engine, &job->h, engine->t);
     const sg_rows of_c = sg_lstm_rows(engine, &job->c, engine->t);
+    const sg_rows next_of_h = sg_lstm_rows(engine, &job->h, sg_max(engine->t - 1, 0));
     const sg_rows words = sg_values_of(engine, self->to_gates);
     const int64_t stride = sg_round_up(task.units, SG_LANES);
     float update[SG_UNITS];
@@ -104,6 +125,10 @@ static void differentiate_gates(const pass *self, sg_lstm_task task) {
         const sg_lstm_units cell = sg_lstm_cell(engine, task, b, update);
         float *to_h = self->to_h + b * engine->padded + task.unit;
         float *to_c = self->to_c + b * engine->padded + task.unit;
+        if (engine->t > 0) {
+            prefetch_earlier(self, task, b);
+        }
+        sg_lstm_prefetch(&next_of_h, b, task);
         add_upstream(&of_h, b, task, to_h);
         add_upstream(&of_c, b, task, to_c);
         engine->kernels->cell_backward(&cell, to_h, to_c, gates);
@@ -114,7 +139,8 @@ static void differentiate_gates(const pass *self, sg_lstm_task task) {
     }
 }
 
-static void write_state(const pass *self, const sg_tensor *tensor, const float *from, sg_lstm_task task) {
+static void write_state(const pass *self, const sg_tensor *tensor, const float *from,
+                        sg_lstm_task task) {
     const sg_rows rows = sg_lstm_rows(&self->engine, tensor, 0);
     for (int64_t b = task.first; sg_present(tensor) && b < task.first + task.sequences; b++) {
         sg_write_piece(&rows, b, task.unit, task.units, from + b * self->engine.padded + task.unit);
@@ -176,6 +202,11 @@ static void add_to_weights(const pass *self, sg_block tokens, sg_panels slice, f
     product.columns = tokens.columns;
     product.steps = (int)sg_words(matmul, tokens.rows);
     product.accumulate = tokens.row > 0;
+    const sg_rows gates = sg_values_of(engine, self->to_gates);
+    const int64_t next = tokens.row + tokens.rows;
+    product.ahead[1] = (sg_region){
+        sg_row_address(&gates, next, tokens.column), self->to_gates.stride,
+        tokens.columns * sg_dtype_size(gates.dtype), sg_min(tokens.rows, engine->tokens - next)};
     for (int64_t block = 0; block < self->input_blocks + engine->blocks; block++) {
         const operand_block part = operand_block_at(self, block);
         const sg_panels panels = sg_block_panels(engine, self->operands, block);
@@ -184,8 +215,10 @@ static void add_to_weights(const pass *self, sg_block tokens, sg_panels slice, f
             product.a = (sg_left){start + tokens.row / matmul->per_word * step, SG_WORD, step};
             product.c = tile + (block * SG_UNITS + row) * SG_UNITS;
             product.rows = (int)sg_min(matmul->panel, part.rows - row);
-            product.ahead[0] = (sg_region){product.a.data + panels.stride, 0, product.steps * step, 1};
+            product.ahead[0] =
+                (sg_region){product.a.data + panels.stride, 0, product.steps * step, 1};
             sg_multiply(matmul, &product);
+            product.ahead[1] = (sg_region){0};
         }
     }
 }
@@ -193,7 +226,8 @@ static void add_to_weights(const pass *self, sg_block tokens, sg_panels slice, f
 static void add_to_bias(const sg_rows *gates, sg_block tokens, double *sums) {
     float buffer[SG_UNITS];
     for (int row = 0; row < tokens.rows; row++) {
-        const float *values = sg_read_piece(gates, tokens.row + row, tokens.column, tokens.columns, buffer);
+        const float *values =
+            sg_read_piece(gates, tokens.row + row, tokens.column, tokens.columns, buffer);
         gates->kernels->fold_wide(sums, values, 1.0, tokens.columns);
     }
 }
@@ -248,7 +282,8 @@ static void lay_out(pass *self, const sg_lstm_job *job, sg_workspace *workspace)
     self->to_gates = sg_take_word_rows(engine, workspace, engine->tokens, gates);
     self->to_h = sg_workspace_take(workspace, job->batch * engine->padded, sizeof(float));
     self->to_c = sg_workspace_take(workspace, job->batch * engine->padded, sizeof(float));
-    self->operands = sg_take_blocks(engine, workspace, wants_weights(job) ? blocks : 0, engine->tokens);
+    self->operands =
+        sg_take_blocks(engine, workspace, wants_weights(job) ? blocks : 0, engine->tokens);
     self->input_offsets = sg_workspace_take(workspace, engine->tokens, sizeof(int64_t));
     self->tile_floats = sg_max(blocks * SG_UNITS, SG_BATCH_SPAN) * SG_UNITS;
     self->tiles = sg_workspace_take(workspace, sg_mul(threads, self->tile_floats), sizeof(float));

@@ -16,10 +16,19 @@ sg_lstm_engine sg_lstm_engine_of(const sg_lstm_job *job, float *state) {
         .matmul = sg_matmul_for(job->call->kernels, job->lstm.input.dtype == SG_BFLOAT16),
         .tokens = job->time * job->batch,
         .blocks = sg_ceil_div(job->hidden, SG_UNITS),
-        .spans = sg_ceil_div(job->batch, SG_BATCH_SPAN),
+        .span = SG_BATCH_SPAN,
         .padded = sg_round_up(job->hidden, SG_LANES),
         .gates_row = gates_row(job),
     };
+    /* Threads that each keep to their own sequences exchange nothing, but each reads all weights.
+     */
+    const int64_t share = sg_ceil_div(job->batch, job->call->threads);
+    const int64_t weight_bytes = 4 * job->hidden * sg_words(engine.matmul, job->hidden) * SG_WORD;
+    engine.by_sequence = share >= 2 * (int64_t)engine.matmul->rows && weight_bytes <= SG_MIB;
+    if (engine.by_sequence) {
+        engine.span = sg_ceil_div(share, sg_ceil_div(share, SG_BATCH_SPAN));
+    }
+    engine.spans = sg_ceil_div(job->batch, engine.span);
     if (state != NULL) {
         engine.gates = state;
         engine.h = engine.gates + engine.tokens * engine.gates_row;
@@ -29,13 +38,16 @@ sg_lstm_engine sg_lstm_engine_of(const sg_lstm_job *job, float *state) {
 }
 
 sg_lstm_task sg_lstm_task_at(const sg_lstm_engine *engine, int64_t task) {
-    const int64_t unit = task / engine->spans * SG_UNITS;
-    const int64_t first = task % engine->spans * SG_BATCH_SPAN;
+    const bool by_sequence = engine->by_sequence;
+    const int64_t unit = (by_sequence ? task % engine->blocks : task / engine->spans) * SG_UNITS;
+    const int64_t first =
+        (by_sequence ? task / engine->blocks : task % engine->spans) * engine->span;
     return (sg_lstm_task){unit, first, (int)sg_min(SG_UNITS, engine->job->hidden - unit),
-                          (int)sg_min(SG_BATCH_SPAN, engine->job->batch - first)};
+                          (int)sg_min(engine->span, engine->job->batch - first)};
 }
 
-sg_lstm_units sg_lstm_cell(const sg_lstm_engine *engine, sg_lstm_task task, int64_t b, float *buffer) {
+sg_lstm_units sg_lstm_cell(const sg_lstm_engine *engine, sg_lstm_task task, int64_t b,
+                           float *buffer) {
     const sg_lstm_job *job = engine->job;
     const int64_t token = engine->t * job->batch + b;
     float *c = engine->c + token * engine->padded + task.unit;
@@ -96,7 +108,8 @@ sg_rows sg_values_of(const sg_lstm_engine *engine, sg_word_rows words) {
 sg_blocks sg_take_blocks(const sg_lstm_engine *engine, sg_workspace *workspace, int64_t blocks,
                          int64_t values) {
     const int64_t steps = sg_words(engine->matmul, values);
-    return (sg_blocks){sg_workspace_take(workspace, blocks * steps, (int64_t)SG_UNITS * SG_WORD), steps};
+    return (sg_blocks){sg_workspace_take(workspace, blocks * steps, (int64_t)SG_UNITS * SG_WORD),
+                       steps};
 }
 
 sg_panels sg_block_panels(const sg_lstm_engine *engine, sg_blocks blocks, int64_t block) {
@@ -116,7 +129,7 @@ void sg_lstm_multiply(const sg_lstm_engine *engine, sg_word_rows a, int64_t firs
         product.steps = (int)sg_min(depth, a.steps - step);
         const int64_t bytes = product.steps * step_bytes;
         /* With few rows there is no arithmetic to hide a fetch behind. */
-        if (product.rows > 2 * matmul->rows) {
+        if (product.rows > 2 * matmul->rows && !engine->by_sequence) {
             product.ahead[0] = (sg_region){product.b.data + bytes, product.b.stride, bytes,
                                            SG_UNITS / matmul->panel};
         }
@@ -124,5 +137,6 @@ void sg_lstm_multiply(const sg_lstm_engine *engine, sg_word_rows a, int64_t firs
         product.a.data += (ptrdiff_t)product.steps * SG_WORD;
         product.b.data += bytes;
         product.accumulate = true;
+        product.ahead[1] = (sg_region){0};
     }
 }

@@ -33,7 +33,9 @@ typedef struct sg_lstm_engine {
     int64_t tokens;
     int64_t blocks; /* of hidden units */
     int64_t spans;  /* of the batch */
-    int64_t t;      /* the time step at hand */
+    int64_t span;
+    bool by_sequence; /* neighbouring tasks share their sequences, and not their units */
+    int64_t t;        /* the time step at hand */
 
     /* The saved state. h and c start with the initial state, so a token's own row is `batch` on. */
     int64_t padded; /* the hidden size in whole vectors, which is also the distance of two gates */
@@ -57,12 +59,27 @@ int64_t sg_lstm_state_floats(const sg_lstm_job *job);
 
 sg_lstm_task sg_lstm_task_at(const sg_lstm_engine *engine, int64_t task);
 /* `buffer` holds SG_UNITS values, for the zoneout's. */
-sg_lstm_units sg_lstm_cell(const sg_lstm_engine *engine, sg_lstm_task task, int64_t b, float *buffer);
+sg_lstm_units sg_lstm_cell(const sg_lstm_engine *engine, sg_lstm_task task, int64_t b,
+                           float *buffer);
 
 /* One time step of a [T, B, ...] tensor, or all of one with fewer dimensions. */
 sg_rows sg_lstm_rows(const sg_lstm_engine *engine, const sg_tensor *tensor, int64_t t);
 /* Fills whole vectors, with zeros behind the values or for an absent tensor. */
 void sg_lstm_read(const sg_rows *rows, int64_t row, int64_t column, int count, float *to);
+
+static inline void sg_prefetch_bytes(const void *data, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += SG_CACHE_LINE) {
+        SG_PREFETCH((const char *)data + at);
+    }
+}
+
+/* A task's units of one row, if the tensor is present. */
+static inline void sg_lstm_prefetch(const sg_rows *rows, int64_t row, sg_lstm_task task) {
+    if (rows->dtype != SG_NONE && rows->column_stride == 1) {
+        sg_prefetch_bytes(sg_row_address(rows, row, task.unit),
+                          task.units * sg_dtype_size(rows->dtype));
+    }
+}
 
 sg_word_rows sg_take_word_rows(const sg_lstm_engine *engine, sg_workspace *workspace, int64_t rows,
                                int64_t values);

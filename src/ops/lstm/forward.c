@@ -39,7 +39,8 @@ static void prepare_units(const pass *self, int64_t block) {
     for (int gate = 0; gate < 4; gate++) {
         pack_gate(self, &lstm->kernel, self->kernel, 4 * block + gate);
         pack_gate(self, &lstm->recurrent_kernel, self->recurrent_kernel, 4 * block + gate);
-        sg_lstm_read(&bias, 0, gate * hidden + unit, units, self->bias + gate * engine->padded + unit);
+        sg_lstm_read(&bias, 0, gate * hidden + unit, units,
+                     self->bias + gate * engine->padded + unit);
     }
     const sg_rows h0 = sg_lstm_rows(engine, &lstm->h0, 0);
     const sg_rows c0 = sg_lstm_rows(engine, &lstm->c0, 0);
@@ -87,13 +88,17 @@ static void prepare_task(const void *data, int64_t task, int thread) {
 static void multiply_gates(const sg_lstm_engine *engine, sg_word_rows a, int64_t first, sg_blocks b,
                            sg_lstm_task task, bool accumulate) {
     for (int gate = 0; gate < 4; gate++) {
-        const sg_product product = {
+        sg_product product = {
             .c = engine->gates + task.first * engine->gates_row + gate * engine->padded + task.unit,
             .c_row = engine->gates_row,
             .rows = task.sequences,
             .columns = task.units,
             .accumulate = accumulate,
         };
+        /* The next gate's sums, or the first of the next units. */
+        const float *next = product.c + (gate < 3 ? engine->padded : SG_UNITS - 3 * engine->padded);
+        product.ahead[1] = (sg_region){(const char *)next, engine->gates_row * SG_WORD,
+                                       (int64_t)task.units * SG_WORD, task.sequences};
         sg_lstm_multiply(engine, a, first, b, task.unit / SG_UNITS * 4 + gate, product);
     }
 }
@@ -118,17 +123,22 @@ static void step_task(const void *data, int64_t index, int thread) {
     const sg_lstm_task task = sg_lstm_task_at(engine, index);
     sg_lstm_task tokens = task;
     tokens.first += t * job->batch;
-    multiply_gates(engine, self->h, t % 2 * job->batch + task.first, self->recurrent_kernel, tokens, true);
+    multiply_gates(engine, self->h, t % 2 * job->batch + task.first, self->recurrent_kernel, tokens,
+                   true);
 
     const sg_rows words = sg_values_of(engine, self->h);
     const sg_rows h_out = sg_lstm_rows(engine, &job->h, t);
     const sg_rows c_out = sg_lstm_rows(engine, &job->c, t);
+    const sg_rows next_h_out = sg_lstm_rows(engine, &job->h, sg_min(t + 1, job->time - 1));
+    const sg_rows next_c_out = sg_lstm_rows(engine, &job->c, sg_min(t + 1, job->time - 1));
     float update[SG_UNITS];
     for (int64_t b = task.first; b < task.first + task.sequences; b++) {
         const sg_lstm_units cell = sg_lstm_cell(engine, task, b, update);
         const float *before = engine->h + (t * job->batch + b) * engine->padded + task.unit;
         float *h = engine->h + ((t + 1) * job->batch + b) * engine->padded + task.unit;
         engine->kernels->cell_forward(&cell, self->bias + task.unit, before, h);
+        sg_lstm_prefetch(&next_h_out, b, task);
+        sg_lstm_prefetch(&next_c_out, b, task);
         sg_write_piece(&words, (t + 1) % 2 * job->batch + b, task.unit, task.units, h);
         if (sg_present(&job->h)) {
             sg_write_piece(&h_out, b, task.unit, task.units, h);

@@ -1,6 +1,6 @@
 /* sg_lstm_forward and sg_lstm_backward: their checks, and the choice of a backend. */
-#include "ops/lstm/job.h"
 #include "reference/lstm.h"
+#include "ops/lstm/job.h"
 #include "runtime/sizes.h"
 
 static const int64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
@@ -107,10 +107,11 @@ static sg_status check_sequence(const sg_lstm_job *job, const char *name, const 
 static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size) {
     const int64_t needed = SG_LSTM_SAVED(job->time, job->batch, job->hidden);
     if (saved == NULL || (uintptr_t)saved % 8 != 0 || size < needed) {
-        return SG_FAIL(job->call, SG_ERROR_VALUE,
-                       "saved must be 8-byte aligned and hold SG_LSTM_SAVED(), which is %lld bytes, "
-                       "but saved_size is %lld.",
-                       (long long)needed, (long long)size);
+        return SG_FAIL(
+            job->call, SG_ERROR_VALUE,
+            "saved must be 8-byte aligned and hold SG_LSTM_SAVED(), which is %lld bytes, "
+            "but saved_size is %lld.",
+            (long long)needed, (long long)size);
     }
     job->saved = (float *)((char *)saved + SG_LSTM_HEADER_BYTES);
     return SG_OK;

@@ -75,16 +75,17 @@ void sg_pack_right_transposed(const sg_matmul *matmul, const sg_rows *from, int6
     memset(lanes + rows, 0, sizeof *lanes * (size_t)(SG_LANES - rows));
     for (int64_t column = 0; column < columns; column += piece) {
         const int count = (int)sg_min(piece, columns - column);
-        for (int lane = 0; lane < rows; lane++) {
-            copy_words(matmul, from, row + lane, column, count, &lanes[lane]);
-        }
-        const int64_t first = column / matmul->per_word;
-        const int words = (int)sg_words(matmul, count);
-        for (int word = 0; word < words; word++) {
-            uint32_t *vector = (uint32_t *)(to + (first + word) * panel_bytes);
-            for (int lane = 0; lane < SG_LANES; lane++) {
-                vector[lane] = lanes[lane].words[word];
+        const uint32_t *words[SG_LANES];
+        for (int lane = 0; lane < SG_LANES; lane++) {
+            words[lane] = lanes[lane].words;
+            const void *own = lane < rows ? sg_row_address(from, row + lane, column) : NULL;
+            if (own != NULL && in_place(matmul, from, count) && (uintptr_t)own % SG_WORD == 0) {
+                words[lane] = own;
+            } else if (own != NULL) {
+                copy_words(matmul, from, row + lane, column, count, &lanes[lane]);
             }
         }
+        matmul->pack_lanes(to + column / matmul->per_word * panel_bytes, words,
+                           (int)sg_words(matmul, count));
     }
 }
