@@ -4,7 +4,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 # Threads that spin while they wait would take the cores from the other test workers.
-test-python test-sweeps test-oldest: export OMP_WAIT_POLICY = passive
+test-python test-sweeps test-pocl test-oldest: export OMP_WAIT_POLICY = passive
 
 MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin
@@ -12,10 +12,10 @@ export PATH := $(BIN):$(PATH)
 # One stamp for each checkout, because several may share an environment.
 STAMP := $(VENV)/.suregrad-$(firstword $(shell echo '$(CURDIR)' | cksum))
 LIBRARY_SOURCES := pyproject.toml scripts/trainers.txt CMakeLists.txt $(shell find cmake include src -type f)
-C_FILES := $(shell find include src tests examples -name '*.[ch]')
+C_FILES := $(shell find include src tests examples python -name '*.[ch]' -o -name '*.cu')
 
 .PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
-	test-sweeps test-oldest lint format clean
+	test-sweeps test-pocl test-gpu test-oldest lint format clean
 .NOTPARALLEL:
 
 help:
@@ -23,6 +23,7 @@ help:
 	@echo 'make bench     time the loss beside PyTorch; ARGS="--help"'
 	@echo 'make test      the C and Python tests'
 	@echo 'make test-all  also long sweeps, emulated CPUs and systems, and the oldest torch'
+	@echo 'make test-gpu  the tests and the benchmark of the gpu backend, on a real card'
 	@echo 'make lint      clang-format, clang-tidy, ruff, mypy and actionlint'
 	@echo 'make format    rewrite the code as the formatters want it'
 
@@ -50,12 +51,21 @@ test-python: $(STAMP)-test
 test-sweeps: $(STAMP)-test
 	'$(BIN)/python' -m pytest -q $(WORKERS) -m sweep $(ARGS)
 
-test-all: test test-sweeps test-platforms test-oldest
+test-all: test test-sweeps test-pocl test-platforms test-oldest
 
 test-platforms: $(STAMP)-test
 	for platform in no-openmp clang no-avx aarch64 windows; do \
 		scripts/test-c.sh $$platform $(JOBS) || exit; \
 	done
+
+test-pocl: $(STAMP)-test
+	SUREGRAD_TEST_POCL=1 '$(BIN)/python' -m pytest -q $(WORKERS) -k pocl $(ARGS)
+
+GPU_BENCH := bench --device cuda --backend gpu --tokens 8192 --hidden 2304 --vocab 256000 --dtype bfloat16
+test-gpu: $(STAMP)-test
+	'$(BIN)/python' -m pytest -q $(WORKERS) -k cuda $(ARGS)
+	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 17179869184
+	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 1400000000
 
 test-oldest:
 	$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt

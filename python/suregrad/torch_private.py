@@ -174,6 +174,10 @@ def output_hooks(module: nn.Module) -> list[Any]:
     return [hook for table in tables for hook in table.values()]
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def is_unhooked(module: nn.Module) -> bool:
     return not (module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
 
@@ -199,6 +203,29 @@ def without_mode_key(argument: Any) -> Any:
 def in_function_forward() -> bool:
     """Whether the forward of a custom Function is running, which turns forward mode off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _saving_hooks() -> Any:
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and top(False)
+
+
+def running_checkpoint() -> Any:
+    """Stands for the innermost non-reentrant checkpoint. None outside one, or on an old torch."""
+    hooks = _saving_hooks()
+    ours = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks[0] if ours else None
+
+
+@contextlib.contextmanager
+def leaving_checkpoints(until: Any) -> Iterator[None]:
+    """What autograd saves is hidden from the running checkpoints that lie within `until`."""
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while running_checkpoint() not in (None, until):
+            stack.callback(autograd._push_saved_tensors_default_hooks, *_saving_hooks())
+            autograd._pop_saved_tensors_default_hooks()
+        yield
 
 
 def is_ddp_sink(node: Any) -> bool:
@@ -227,6 +254,20 @@ def node_number(node: Any) -> int:
 def function_of(node: Any) -> type | None:
     """The `torch.autograd.Function` that made the node, if any did."""
     return getattr(node, "_forward_cls", None)
+
+
+# ---- GPUs ----------------------------------------------------------------------------------------
+
+
+def gpu_compiler() -> Any:
+    """NVRTC or hipRTC."""
+    return torch.cuda._utils._get_gpu_rtc_library()
+
+
+@functools.cache
+def gpu_driver() -> Any:
+    """CUDA's driver, or HIP's runtime under the same names."""
+    return torch.cuda._utils._get_gpu_runtime_library()
 
 
 # ---- The compiler --------------------------------------------------------------------------------

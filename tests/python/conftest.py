@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import pocl
 from support import ALL_RUNNERS, NATIVE_RUNNERS
 
 settings.register_profile(
@@ -28,6 +29,8 @@ def seeded():
 def _use(runner, monkeypatch):
     if runner.isa:
         monkeypatch.setenv("SUREGRAD_ISA", runner.isa)
+    if runner.group:
+        pocl.stand_in_for_a_gpu(runner.group, monkeypatch)
     return runner
 
 

@@ -1,6 +1,7 @@
 """Runs a loss on a backend and compares it, value and gradients, with the oracle."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -27,9 +28,10 @@ class Runner:
     backend: str
     isa: str = ""
     device: str = "cpu"
+    group: int = 0  # the size of a work-group, for the GPU kernels on PoCL
 
     def __str__(self):
-        return f"{self.backend}-{self.isa or self.device}"
+        return f"{self.backend}-{f'pocl{self.group}' if self.group else self.isa or self.device}"
 
     def call(self, function, *arguments, **options):
         """Calls a suregrad function on this runner's device, and brings the result back."""
@@ -63,6 +65,10 @@ NATIVE_RUNNERS = [Runner("native", isa) for isa in suregrad.backend_info()["avai
 ALL_RUNNERS = [*NATIVE_RUNNERS, Runner("reference"), Runner("portable")]
 if torch.cuda.is_available():
     ALL_RUNNERS.append(Runner("portable", device="cuda"))
+if "gpu" in suregrad.backend_info()["backends"]:
+    ALL_RUNNERS.append(Runner("gpu", device="cuda"))
+if os.environ.get("SUREGRAD_TEST_POCL"):
+    ALL_RUNNERS += [Runner("gpu", group=group) for group in (32, 64, 256)]
 
 
 def run(*command, **keywords):

@@ -8,18 +8,18 @@ from torch import nn
 from torch.nn import functional as F
 
 import suregrad
-from support import assert_close, in_float64
+from support import ALL_RUNNERS, assert_close, in_float64
 from suregrad.losses import first_use
 from suregrad.recurrent import operators
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.015, torch.float16: 0.002, torch.float64: 1e-11}
 
 
-@pytest.fixture
-def runner(runner):
-    if runner.backend == "gpu":
-        pytest.skip("the LSTM has no gpu backend")
-    return runner
+@pytest.fixture(params=[each for each in ALL_RUNNERS if each.backend != "gpu"], ids=str)
+def runner(request, monkeypatch):
+    if request.param.isa:
+        monkeypatch.setenv("SUREGRAD_ISA", request.param.isa)
+    return request.param
 
 
 def by_hand(x, h, c, kernel, recurrent_kernel, bias, update):

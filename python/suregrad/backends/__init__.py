@@ -7,16 +7,19 @@ from typing import Any
 import torch
 
 from suregrad.backends import library
+from suregrad.backends.gpu import KernelCells, runtime
 from suregrad.backends.interface import Backend
 from suregrad.backends.native import CBackend
 from suregrad.backends.portable import PortableBackend
 from suregrad.backends.portable.plan import kept_share
 from suregrad.errors import BackendError
+from suregrad.version import TORCH_IS_RECENT
 
 BACKENDS: dict[str, Backend] = {
     "native": CBackend(library.NATIVE),
     "reference": CBackend(library.REFERENCE),
     "portable": PortableBackend(),
+    "gpu": PortableBackend(KernelCells),
 }
 NAMES = ("auto", "native", "reference", "portable", "gpu")
 
@@ -31,6 +34,19 @@ def check_name(name: str) -> None:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}.")
 
 
+def _check_gpu(device: torch.device, dtype: torch.dtype) -> None:
+    if not TORCH_IS_RECENT:
+        raise BackendError('backend="gpu" needs torch 2.13 or newer. Use backend="portable".')
+    if device.type not in runtime.LAUNCHERS:
+        raise BackendError(
+            f'backend="gpu" runs on NVIDIA and AMD cards, but input is on {device}. Use backend="auto".'
+        )
+    if dtype == torch.float64:
+        raise TypeError(
+            'input is float64, which backend="gpu" would round. Use backend="portable".'
+        )
+
+
 def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that `name` stands for. A named one that cannot run raises."""
     check_name(name)
@@ -38,8 +54,9 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
         return "portable"
     if name == "auto":
         return "reference" if dtype == torch.float64 else "native"
-    if name not in BACKENDS:
-        raise BackendError(f'This version of suregrad has no "{name}" backend. Use backend="auto".')
+    if name == "gpu":
+        _check_gpu(device, dtype)
+        return name
     if library.LOAD_ERROR:
         raise BackendError(f'backend="{name}" cannot run. {library.LOAD_ERROR}')
     if device.type != "cpu":
@@ -80,7 +97,7 @@ def kept_logit_bytes(name: str, dtype: torch.dtype, softcap: float) -> int:
 
 def kept_bytes(name: str, memory_budget: int) -> int:
     """About how much of a budget can hold logits."""
-    return kept_share(memory_budget) if name == "portable" else memory_budget
+    return kept_share(memory_budget) if name in ("portable", "gpu") else memory_budget
 
 
 def backend_info() -> dict[str, Any]:
@@ -97,6 +114,10 @@ def backend_info() -> dict[str, Any]:
         "available_isas": library.available_isas() if info else [],
         "threads": info.threads if info else torch.get_num_threads(),
         "openmp": bool(info and info.openmp),
-        "backends": list(BACKENDS) if info else ["portable"],
+        "backends": [
+            *(("native", "reference") if info else ()),
+            "portable",
+            *["gpu"] * (TORCH_IS_RECENT and torch.cuda.is_available()),
+        ],
         "library_error": library.LOAD_ERROR or None,
     }

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from suregrad.bench.workloads import Batch, Workload
 from suregrad.losses.functional import linear_cross_entropy
 
 OURS = "suregrad"
-PEERS = ("eager", "compile", "chunked")
+PEERS = ("eager", "compile", "chunked", *["liger"] * bool(find_spec("liger_kernel")))
 
 LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -64,6 +66,12 @@ def _chunked(workload: Workload) -> LossFunction:
     return lambda *tensors: function(*tensors, reduction=workload.reduction, options=options())
 
 
+def _liger(workload: Workload) -> LossFunction:
+    kind = import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss
+    loss = kind(reduction=workload.reduction, softcap=workload.softcap)
+    return lambda input, weight, target: loss(weight, input, target)
+
+
 def ours(workload: Workload, batch: Batch, name: str = OURS, **options: Any) -> Contender:
     options.update(reduction=workload.reduction, softcap=workload.softcap)
     return Contender(
@@ -73,9 +81,8 @@ def ours(workload: Workload, batch: Batch, name: str = OURS, **options: Any) -> 
 
 def peer(name: str, workload: Workload, batch: Batch) -> Contender:
     """A peer gets its best case: the ignored rows are dropped before the clock starts."""
-    function = (
-        _chunked(workload) if name == "chunked" else _unfused(workload.reduction, workload.softcap)
-    )
+    special = {"chunked": _chunked, "liger": _liger}.get(name)
+    function = special(workload) if special else _unfused(workload.reduction, workload.softcap)
     if name == "compile":
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False)

@@ -57,7 +57,7 @@ def _check(
     problem = backend, device, dtype
     answers = questions(*problem) if questions else _loss_answers(*problem, round_to)
     tolerance = max(_TOLERANCE[dtype], _TOLERANCE[round_to or dtype])
-    if backend == "portable" and dtype != torch.float64 and _allows_reduced_products():
+    if backend in ("portable", "gpu") and dtype != torch.float64 and _allows_reduced_products():
         tolerance = _TOLERANCE[torch.bfloat16]
     for name, result, expected in answers:
         found = result.cpu().reshape(-1).tolist()

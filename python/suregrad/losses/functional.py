@@ -106,7 +106,7 @@ def linear_cross_entropy(
         softcap: Then turns each logit z into ``softcap * tanh(z / softcap)``.
         z_loss: Adds ``z_loss * logsumexp(z) ** 2`` to each token's loss.
         memory_budget: Bytes of scratch memory; 256 MiB by default.
-        backend: ``"auto"``, ``"native"``, ``"portable"`` or ``"reference"``.
+        backend: ``"auto"``, ``"native"``, ``"portable"``, ``"gpu"`` or ``"reference"``.
 
     Returns:
         The loss, in float32 (float64 for float64 inputs). A mean over no live token is 0, with zero

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 FORWARD_ONLY, EARLY, KEEP = "forward_only", "early", "keep"
 
 # Early gradients of a 16-bit head pay only if their float32 sums leave room for this many tokens.
-_LEAST_CHUNK = 256
+_LEAST_CPU_CHUNK, _LEAST_DEVICE_CHUNK = 256, 8192
 
 
 def needs_of(head: "Head") -> list[bool]:
@@ -56,5 +56,6 @@ def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -
     ):
         return KEEP
     sums = early_sum_bytes(head, needs)
-    least_chunk_bytes = _LEAST_CHUNK * (token_bytes + 32 * head.input.shape[-1]) + (1 << 20)
+    least_chunk = _LEAST_CPU_CHUNK if head.input.device.type == "cpu" else _LEAST_DEVICE_CHUNK
+    least_chunk_bytes = least_chunk * (token_bytes + 32 * head.input.shape[-1]) + (1 << 20)
     return EARLY if sums == 0 or sums + least_chunk_bytes <= head.memory_budget else KEEP

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from suregrad import backends, torch_private
+from suregrad.errors import BackendError
 from suregrad.losses import checks
 from suregrad.recurrent import operators
 
@@ -70,6 +71,8 @@ class LSTM(nn.Module):
         self.dropout = checks.number("dropout", dropout, 0, 1, "a number from 0 to 1")
         self.zoneout = checks.number("zoneout", zoneout, 0, 1, "a number from 0 to 1")
         backends.check_name(backend)
+        if backend == "gpu":
+            raise BackendError('The LSTM has no "gpu" backend. Use backend="auto".')
         self.batch_first, self.forget_bias = batch_first, forget_bias
         self.return_state_sequence, self.backend = return_state_sequence, backend
         self.kernel = nn.Parameter(torch.empty(self.input_size, 4 * self.hidden_size))

@@ -17,7 +17,7 @@ _LEAST_CELL = Cell(16, 64)
 _BEST_CPU_CELL, _BEST_DEVICE_CELL = Cell(1024, 2048), Cell(8192, 32768)
 _BEST_CPU_LOGITS_CELL = Cell(64, 8192)
 # With fewer tokens in a chunk, reading the head again costs more than recomputing the logits.
-_LEAST_CPU_CHUNK, _LEAST_DEVICE_CHUNK = 64, 1024
+_LEAST_CPU_CHUNK, _LEAST_DEVICE_CHUNK = 64, 4096
 _BEST_CPU_CHUNK = 1024
 # Working memory that the fixed 16 MiB of the memory bound pays for.
 _FREE_BYTES = 4 << 20

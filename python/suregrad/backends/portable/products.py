@@ -1,14 +1,16 @@
 """Where cells of logits come from, and where their gradients go: a linear head, or the logits."""
 
 import functools
-from typing import Protocol
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from suregrad.backends.interface import Gradients, Problem
 from suregrad.backends.portable.rows import LiveTokens
-from suregrad.backends.portable.softmax import Targets, TokenGradients, Totals, activate
+from suregrad.backends.portable.softmax import TokenGradients, Totals, activate
 
 # With fewer, the errors of rounding logit gradients to 16 bits do not average out.
 _LEAST_16_BIT_TOKENS = 32
@@ -22,12 +24,32 @@ class Block:
         self.hidden: Tensor
         self.terms: TokenGradients
         self.unit: Tensor | None = None  # what float16 gradients are multiplied by
+        self.by_label: tuple[Tensor, list[int]] | None = None  # its tokens in that order, and those
         self.input_sums: Tensor | None = None
         self.exact: Tensor | float = 0.0  # sums of its gradients, before and after rounding
         self.rounded: Tensor | float = 0.0
 
 
+class CellGradients(NamedTuple):
+    """Of a cell's products. The functions give a column each, and are called only if it is needed."""
+
+    values: Tensor  # in `gradient_dtype`, times the block's unit
+    exact: Callable[[], Tensor]  # each row's sum, before the unit and the rounding
+    rounded: Callable[[], Tensor]  # each row's sum of `values`
+    lost: Callable[
+        [], tuple[Tensor, Tensor]
+    ]  # each target's column, and what rounding took from it
+
+
 class Products(Protocol):
+    gradient_dtype: torch.dtype
+
+    def unit(self, block: Block) -> Tensor | None:
+        """What the block's gradients are multiplied by before they are rounded."""
+
+    def bias(self) -> Tensor | None:
+        """Of the tile."""
+
     def start_block(self, block: Block) -> None: ...
 
     def start_tile(self, entries: slice) -> None: ...
@@ -37,8 +59,8 @@ class Products(Protocol):
 
     def target_logits(self, block: Block, totals: Totals) -> Tensor: ...
 
-    def propagate(self, block: Block, gradients: Tensor, targets: Targets) -> None:
-        """Takes the gradients of the products of the block and the tile, and may overwrite them."""
+    def propagate(self, block: Block, gradients: CellGradients) -> None:
+        """Takes the gradients of the products of the block and the tile."""
 
     def finish_tile(self, first_chunk: bool) -> None: ...
 
@@ -49,6 +71,13 @@ class GivenLogits:
     def __init__(self, problem: Problem, live: LiveTokens, gradients: Gradients) -> None:
         self._input, self._live, self._gradient = problem.input, live, gradients.input
         self._entries = slice(0)
+        self.gradient_dtype = (problem.input if gradients.input is None else gradients.input).dtype
+
+    def unit(self, block: Block) -> Tensor | None:
+        return None
+
+    def bias(self) -> Tensor | None:
+        return None
 
     def start_block(self, block: Block) -> None:
         pass
@@ -62,9 +91,9 @@ class GivenLogits:
     def target_logits(self, block: Block, totals: Totals) -> Tensor:
         return totals.target
 
-    def propagate(self, block: Block, gradients: Tensor, targets: Targets) -> None:
+    def propagate(self, block: Block, gradients: CellGradients) -> None:
         assert self._gradient is not None
-        self._live.write(self._gradient, block.part, gradients, self._entries)
+        self._live.write(self._gradient, block.part, gradients.values, self._entries)
 
     def finish_tile(self, first_chunk: bool) -> None:
         pass
@@ -95,8 +124,15 @@ class LinearHead:
     """
 
     def __init__(
-        self, problem: Problem, live: LiveTokens, gradients: Gradients, dtype: torch.dtype
+        self,
+        problem: Problem,
+        live: LiveTokens,
+        gradients: Gradients,
+        dtype: torch.dtype,
+        may_wait: bool,
     ) -> None:
+        """With `may_wait`, a few small transfers to the host spare each tile needless passes."""
+        self._may_wait = may_wait
         assert problem.linear_weight is not None
         self._problem, self._live, self._gradients = problem, live, gradients
         self._weight, self._dtype = problem.linear_weight, dtype
@@ -106,8 +142,8 @@ class LinearHead:
             and sums_16_bit_in_float32(problem.input.device, precision)
             and live.count >= _LEAST_16_BIT_TOKENS
         )
-        self._operand_dtype = precision if self._narrow else dtype
-        self._entries = slice(0)
+        self.gradient_dtype = precision if self._narrow else dtype
+        self._entries = slice(0, 0)
         self._weight_sums: Tensor | None = None
         self._bias_sums: Tensor | None = None
 
@@ -128,20 +164,39 @@ class LinearHead:
         sample = self._read(self._weight[:: -(-len(self._weight) // 32)], self._dtype)
         mean = sample.mean(0)
         return mean.masked_fill(~(2 * mean * mean > (sample * sample).mean(0)), 0).to(
-            self._operand_dtype
+            self.gradient_dtype
         )
 
     @functools.cached_property
     def _tile(self) -> Tensor:
-        return self._read(self._weight[self._entries], self._operand_dtype)
+        return self._read(self._weight[self._entries], self.gradient_dtype)
 
     @functools.cached_property
     def _centred_tile(self) -> Tensor:
-        return self._tile - self._centre
+        return self._tile - self._centre if self._has_centre else self._tile
+
+    @functools.cached_property
+    def _has_centre(self) -> bool:
+        return not self._may_wait or bool(self._centre.any())
+
+    def _labelled_here(self, block: Block) -> Tensor | slice:
+        """The block's tokens whose label may lie in the tile."""
+        if not self._may_wait:
+            return slice(None)
+        if block.by_label is None:
+            labels, order = block.labels.sort(stable=True)
+            block.by_label = order, labels.tolist()
+        order, ascending = block.by_label
+        start, stop = (bisect_left(ascending, x) for x in (self._entries.start, self._entries.stop))
+        return order[start:stop]
 
     def start_block(self, block: Block) -> None:
+        if self._gradients.input is not None:  # any transfer comes before the long work is queued
+            _ = self._has_centre
+        if self._narrow and any(each is not None for each in self._gradients[1:]):
+            self._labelled_here(block)
         block.hidden = self._read(
-            self._live.read(self._problem.input, block.part), self._operand_dtype
+            self._live.read(self._problem.input, block.part), self.gradient_dtype
         )
 
     def start_tile(self, entries: slice) -> None:
@@ -154,8 +209,10 @@ class LinearHead:
             torch.mm(block.hidden, self._tile.t(), out_dtype=self._dtype, out=out)
         else:
             torch.mm(block.hidden, self._tile.t(), out=out)
-        if self._problem.linear_bias is not None:
-            out.add_(self._read(self._problem.linear_bias[self._entries], self._dtype))
+
+    def bias(self) -> Tensor | None:
+        bias = self._problem.linear_bias
+        return None if bias is None else self._read(bias[self._entries], self._dtype)
 
     def target_logits(self, block: Block, totals: Totals) -> Tensor:
         """A confident token's loss has this number's absolute error as its relative error, and a
@@ -170,32 +227,35 @@ class LinearHead:
             torch.where(precise > totals.max, precise, totals.target) if self._narrow else precise
         )
 
-    def propagate(self, block: Block, gradients: Tensor, targets: Targets) -> None:
-        wanted = self._gradients
-        if wanted.linear_bias is not None:
-            self._bias_sums = _add(self._bias_sums, gradients.sum(0))
-        if wanted.input is not None and self._problem.softcap:
-            block.exact = block.exact + gradients.sum(1, keepdim=True)
-        if self._operand_dtype == torch.float16:
-            gradients.mul_(self._unit(block))
-        operand = gradients.to(self._operand_dtype)
+    def propagate(self, block: Block, gradients: CellGradients) -> None:
+        wanted, operand = self._gradients, gradients.values
         if wanted.input is not None:
             block.input_sums = _add(block.input_sums, self._multiply(operand, self._centred_tile))
+            if self._problem.softcap:
+                block.exact = block.exact + gradients.exact()
             if self._narrow:
-                block.rounded = block.rounded + operand.sum(1, keepdim=True, dtype=self._dtype)
-        if wanted.linear_weight is not None:
-            sums = self._multiply(operand.t(), block.hidden)
-            if self._narrow:
-                # The target's term is most of the gradient, so what rounding took from it is added.
-                lost = gradients.gather(1, targets.columns) - operand.gather(1, targets.columns)
-                sums.index_add_(0, targets.columns[:, 0], block.hidden * (lost * targets.here))
-            self._weight_sums = _add(
-                self._weight_sums, sums if block.unit is None else sums.div_(block.unit)
-            )
+                block.rounded = block.rounded + gradients.rounded()
+        # The target's term is most of a row's gradient, so what rounding took from it is added.
+        trains_head = wanted.linear_weight is not None or wanted.linear_bias is not None
+        lost = gradients.lost() if self._narrow and trains_head else None
 
-    def _unit(self, block: Block) -> Tensor:
+        def finished(sums: Tensor, factors: Tensor | None = None) -> Tensor:
+            if lost is not None:
+                here = self._labelled_here(block)
+                terms = lost[1][here] if factors is None else lost[1][here] * factors[here]
+                sums.index_add_(0, lost[0][here], terms)
+            return sums if block.unit is None else sums.div_(block.unit)
+
+        if wanted.linear_weight is not None:
+            sums = finished(self._multiply(operand.t(), block.hidden), block.hidden)
+            self._weight_sums = _add(self._weight_sums, sums)
+        if wanted.linear_bias is not None:
+            sums = finished(operand.sum(0, dtype=self._dtype)[:, None])
+            self._bias_sums = _add(self._bias_sums, sums[:, 0])
+
+    def unit(self, block: Block) -> Tensor | None:
         """Brings a block's gradients to the top of float16's range, so small ones survive."""
-        if block.unit is None:
+        if block.unit is None and self.gradient_dtype == torch.float16:
             classes = self._problem.class_weight
             bound = block.terms.bound(
                 1.0 if classes is None else classes.abs().amax().to(self._dtype)

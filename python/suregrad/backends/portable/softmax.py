@@ -4,6 +4,7 @@ The target's term is kept out of the sums. A confident token's loss is then log1
 mass and its 1 - p is that mass, so neither is a difference of nearly equal numbers.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -164,6 +165,12 @@ class TokenGradients:
         self.smooth = None if given.smooth is None else scale * given.smooth
         self.target = scale * target
         self.total = scale * total  # of all its products, without a softcap
+
+    @functools.cached_property
+    def table(self) -> Tensor:
+        """For a kernel, with zeros for the terms that are absent."""
+        terms = self.max, self.constant, self.linear, self.smooth, self.target
+        return torch.stack([torch.zeros_like(self.max) if x is None else x for x in terms])
 
     def bound(self, largest_class_weight: Tensor | float) -> Tensor:
         """No gradient of the block is larger than this, unless it is NaN."""

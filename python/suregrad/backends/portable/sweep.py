@@ -9,9 +9,10 @@ from torch import Tensor
 from suregrad import memory
 from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats, Wanted
 from suregrad.backends.portable import plan
+from suregrad.backends.portable.cells import Cell, Cells, Scratch
 from suregrad.backends.portable.products import Block, GivenLogits, LinearHead, Products
 from suregrad.backends.portable.rows import LiveTokens
-from suregrad.backends.portable.softmax import Record, Targets, TokenGradients, Totals, activate
+from suregrad.backends.portable.softmax import Record, TokenGradients
 
 _NO_GRADIENTS = Gradients(None, None, None)
 
@@ -28,13 +29,14 @@ def _dtype(problem: Problem) -> torch.dtype:
     return torch.promote_types(problem.input.dtype, torch.float32)
 
 
-def _buffer_count(problem: Problem, wanted: Wanted) -> int:
-    return 1 + bool(problem.softcap) + (wanted.entropy or wanted.smooth)
-
-
 class _Sweep:
     def __init__(
-        self, problem: Problem, gradients: Gradients, kept: Tensor | None, buffers: int
+        self,
+        kind: type[Cells],
+        problem: Problem,
+        gradients: Gradients,
+        kept: Tensor | None,
+        buffers: int,
     ) -> None:
         self.problem, self.kept = problem, kept
         self.dtype = _dtype(problem)
@@ -46,8 +48,9 @@ class _Sweep:
         if problem.linear_weight is None:
             self.products = GivenLogits(problem, self.live, gradients)
         else:
-            self.products = LinearHead(problem, self.live, gradients, self.dtype)
-        self._buffers: dict[str, Tensor] = {}
+            self.products = LinearHead(problem, self.live, gradients, self.dtype, kind.may_wait)
+        self._scratch = Scratch(problem.input, self.cell.block * self.cell.tile)
+        self._cells = kind(problem, self.products, self._scratch)
         for gradient in gradients if problem.live == 0 else gradients[:1]:
             if gradient is not None and problem.live < max(self.live.total, 1):
                 gradient.zero_()
@@ -60,36 +63,37 @@ class _Sweep:
             self.products.start_block(block)
         return blocks
 
-    def _buffer(self, name: str, shape: tuple[int, int], needed: bool = True) -> Tensor:
-        """A cell of working memory, allocated once. One that is not needed is empty."""
-        if not needed:
-            return self.problem.labels[:0]
-        if name not in self._buffers:
-            length = self.cell.block * self.cell.tile
-            self._buffers[name] = self.problem.input.new_empty(length, dtype=self.dtype)
-        return self._buffers[name][: shape[0] * shape[1]].view(shape)
-
-    def _tiles(self) -> Iterator[tuple[slice, Tensor | None]]:
+    def _tiles(self, blocks: list[Block], forward: bool) -> Iterator[Iterator[Cell]]:
+        """Each tile's cells, one for each block. A cell lasts until the next is taken."""
         classes = self.problem.class_weight
         for entries in _slices(0, self.problem.vocab, self.cell.tile):
             self.products.start_tile(entries)
-            yield entries, None if classes is None else classes[entries].to(self.dtype)
+            vectors = (
+                self.products.bias(),
+                None if classes is None else classes[entries].to(self.dtype),
+            )
+            yield (
+                Cell(self._products(blocks, x, entries, forward), x, entries, *vectors)
+                for x in blocks
+            )
 
     def _products(self, blocks: list[Block], block: Block, entries: slice, forward: bool) -> Tensor:
-        """A cell in working memory. Cells are kept one after another for as long as they fit."""
+        """Cells are kept one after another for as long as they fit."""
         shape = _length(block.part), _length(entries)
-        values = self._buffer("values", shape)
         first, tokens = blocks[0].part.start, blocks[-1].part.stop - blocks[0].part.start
         start = entries.start * tokens + (block.part.start - first) * shape[1]
-        if self.kept is None or start + values.numel() > len(self.kept):
-            self.products.compute(block, values)
+        if self.kept is None or start + shape[0] * shape[1] > len(self.kept):
+            self.products.compute(block, values := self._scratch.take("values", shape, self.dtype))
             return values
-        kept = self.kept[start : start + values.numel()].view(shape)
+        kept = self.kept[start : start + shape[0] * shape[1]].view(shape)
+        values = (
+            self._scratch.take("values", shape, self.dtype) if self._cells.writes_products else kept
+        )
         if forward:
             self.products.compute(block, values)
-            kept.copy_(values)
-            return values
-        return values.copy_(kept)
+        if values is not kept:
+            (kept if forward else values).copy_(values if forward else kept)
+        return values
 
     @functools.cached_property
     def _class_total(self) -> Tensor | float:
@@ -105,13 +109,10 @@ class _Sweep:
         return Stats._make((*floats, torch.full_like(labels, -1) if wanted.argmax else None))
 
     def summarize(self, blocks: list[Block], wanted: Wanted, stats: Stats) -> list[Record]:
-        sums = [Totals(block.labels, self.dtype, wanted) for block in blocks]
-        for entries, classes in self._tiles():
-            for block, totals in zip(blocks, sums, strict=True):
-                logits = activate(self._products(blocks, block, entries, True), self.problem)
-                needed = wanted.entropy or wanted.smooth
-                spare = self._buffer("spare", (len(logits), _length(entries)), needed)
-                totals.add(logits, entries, classes, spare)
+        sums = [self._cells.new_totals(block.labels, self.dtype, wanted) for block in blocks]
+        for cells in self._tiles(blocks, forward=True):
+            for cell, totals in zip(cells, sums, strict=True):
+                self._cells.summarize(cell, totals)
         records = []
         for block, totals in zip(blocks, sums, strict=True):
             record = totals.finish(self.products.target_logits(block, totals))
@@ -133,17 +134,9 @@ class _Sweep:
             block.terms = TokenGradients(
                 problem, block.labels, record, Coefficients(*own), class_total
             )
-        for entries, classes in self._tiles():
-            for block in blocks:
-                shape = _length(block.part), _length(entries)
-                slopes = self._buffer("slopes", shape) if problem.softcap else None
-                logits = activate(self._products(blocks, block, entries, False), problem, slopes)
-                targets = Targets(block.labels, entries)
-                spare = self._buffer("spare", shape, given.entropy is not None)
-                gradients = block.terms.differentiate(logits, targets, classes, spare)
-                self.products.propagate(
-                    block, gradients if slopes is None else gradients.mul_(slopes), targets
-                )
+        for cells in self._tiles(blocks, forward=False):
+            for cell in cells:
+                self.products.propagate(cell.block, self._cells.differentiate(cell))
             self.products.finish_tile(first_chunk=blocks[0].part.start == 0)
         for block in blocks:
             self.products.finish_block(block)
@@ -158,18 +151,18 @@ def _split_saved(problem: Problem, saved: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _two_call_sweep(
-    problem: Problem, wanted: Wanted, gradients: Gradients, kept: Tensor | None
+    kind: type[Cells], problem: Problem, wanted: Wanted, gradients: Gradients, kept: Tensor | None
 ) -> _Sweep:
     """Backward must cut kept logits as forward did, though it may want other statistics."""
     if kept is not None and len(kept) > 0:
-        return _Sweep(problem, gradients, kept, plan.MOST_BUFFERS)
-    return _Sweep(problem, gradients, None, _buffer_count(problem, wanted))
+        return _Sweep(kind, problem, gradients, kept, kind.buffers(problem, None))
+    return _Sweep(kind, problem, gradients, None, kind.buffers(problem, wanted))
 
 
-def forward(problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
+def forward(kind: type[Cells], problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
     plan.check_budget(problem, _dtype(problem).itemsize)
     table, kept = (None, None) if saved is None else _split_saved(problem, saved)
-    sweep = _two_call_sweep(problem, wanted, _NO_GRADIENTS, kept)
+    sweep = _two_call_sweep(kind, problem, wanted, _NO_GRADIENTS, kept)
     stats = sweep.new_stats(wanted)
     if problem.live == 0:
         return stats
@@ -181,11 +174,15 @@ def forward(problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
 
 
 def backward(
-    problem: Problem, saved: Tensor, coefficients: Coefficients, gradients: Gradients
+    kind: type[Cells],
+    problem: Problem,
+    saved: Tensor,
+    coefficients: Coefficients,
+    gradients: Gradients,
 ) -> None:
     table, kept = _split_saved(problem, saved)
     sweep = _two_call_sweep(
-        problem, Wanted(entropy=coefficients.entropy is not None), gradients, kept
+        kind, problem, Wanted(entropy=coefficients.entropy is not None), gradients, kept
     )
     if problem.live > 0:
         blocks = sweep.blocks(slice(0, problem.live))
@@ -194,7 +191,11 @@ def backward(
 
 
 def forward_backward(
-    problem: Problem, wanted: Wanted, coefficients: Coefficients, gradients: Gradients
+    kind: type[Cells],
+    problem: Problem,
+    wanted: Wanted,
+    coefficients: Coefficients,
+    gradients: Gradients,
 ) -> Stats:
     dtype = _dtype(problem)
     plan.check_budget(problem, dtype.itemsize)
@@ -204,7 +205,7 @@ def forward_backward(
     logits = 0 if problem.linear_weight is None else chunk * problem.vocab
     length = plan.kept_length(logits, dtype.itemsize, problem.memory_budget, problem.input.device)
     kept = memory.scratch(length, dtype, problem.input.device)
-    sweep = _Sweep(problem, gradients, kept, _buffer_count(problem, wanted))
+    sweep = _Sweep(kind, problem, gradients, kept, kind.buffers(problem, wanted))
     stats = sweep.new_stats(wanted)
     for part in _slices(0, problem.live, max(chunk, 1)):
         blocks = sweep.blocks(part)
