@@ -143,6 +143,8 @@ def deferred_logits_are_read_later():
     logits = model(tokens, model.output)
     F.cross_entropy(logits.mT, labels).backward()
     assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+    assert_close(logits.logsumexp(-1), expected.logsumexp(-1), 1e-6)
+    assert hasattr(model.output.weight, "placements"), "clipping would miss the head's gradient"
     torch.optim.AdamW(model.parameters()).step()
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         logits.argmax(-1)
@@ -166,6 +168,27 @@ class Same(torch.autograd.Function):
 @needs_sharding
 def test_deferred_logits_after_fsdp_has_freed_the_head():
     on_ranks(2, deferred_logits_are_read_later)
+
+
+def forward_without_backward():
+    for way in WAYS:
+        with named(way):
+            model = shard(Model(), [*LAYERS, "embed", "norm", "output"])
+            exact, (tokens, labels) = Model(), batch(0)
+            loss_of = loss_function(way, False, model, model.output)
+            optimizers = [torch.optim.SGD(x.parameters(), 0.1) for x in (model, exact)]
+            for _ in range(2):
+                expected = F.cross_entropy(exact(tokens, exact.output).mT, labels, reduction="sum")
+                assert_close(loss := loss_of(tokens, labels, 1), expected, 1e-5)
+                (loss + expected).backward()
+                loss_of(tokens, labels, 1)
+                for optimizer in optimizers:
+                    optimizer.step()
+
+
+@needs_sharding
+def test_a_forward_without_a_backward_leaves_no_stale_head():
+    on_ranks(2, forward_without_backward)
 
 
 def under_ddp(options):

@@ -74,7 +74,8 @@ FUSED = {
     "z-loss of log-probabilities": lambda z: suregrad.cross_entropy(
         z.log_softmax(-1).mT, LABELS, z_loss=1.0
     ),
-    "checkpointed": lambda z: checkpoint(flat_loss, z, use_reentrant=False),
+    "numpy's names": lambda z: (z.logsumexp(axis=-1) * z.argmax(axis=-1)).sum(),
+    "their type": lambda z: flat_loss(z, weight=CLASSES.to(z)) * WEIGHTS.type_as(z).sum(),
 }
 
 
@@ -195,6 +196,68 @@ def test_anything_else_builds_them_and_says_so(name):
         BUILT[name](fused_copy(model)(TOKENS))
 
 
+def checkpointed(function, *arguments):
+    return checkpoint(function, *arguments, use_reentrant=False)
+
+
+def test_a_checkpoint_around_the_model():
+    check_fused(Plain(), lambda m: flat_loss(checkpointed(m, TOKENS)))
+    check_fused(Plain(), lambda m: checkpointed(lambda: flat_loss(m(TOKENS))))
+
+
+CHECKPOINTED = {
+    "loss": lambda z: checkpointed(flat_loss, z),
+    "built later": lambda z: checkpointed(flat_loss, z) + z.topk(2)[0].mean(),
+    "entropy": lambda z: checkpointed(lambda: (z.log_softmax(-1) * z.softmax(-1)).sum()),
+    "chunks": lambda z: sum(checkpointed(lambda x: x.exp().sum(), x) for x in z.chunk(3)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_a_checkpoint_that_takes_them_from_outside(name):
+    def check():
+        model = Plain()
+        check_fused(model, lambda m: CHECKPOINTED[name](m(TOKENS)), fused_copy(model, strict=False))
+
+    if name == "loss" or hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        check()
+    else:  # this torch does not tell that a checkpoint is running
+        with pytest.raises(torch.utils.checkpoint.CheckpointError):
+            check()
+
+
+def test_they_cross_into_and_out_of_inference_mode():
+    def loss_of(model):
+        logits = model(TOKENS)
+        with torch.inference_mode():
+            guide = model(TOKENS.flip(0))
+            measure = flat_loss(logits + CLASSES) + logits[:, 1:].tanh().argmax(-1).sum()
+        return flat_loss(guide + logits) * measure.item()
+
+    check_fused(Plain(), loss_of)
+
+
+def test_a_head_that_is_thawed_before_the_loss_gets_no_gradient():
+    def loss_of(model):
+        model.output.requires_grad_(False)
+        logits = model(TOKENS)
+        model.output.requires_grad_(True)
+        return flat_loss(logits)
+
+    check_fused(Plain(), loss_of)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_backward_hook_on_the_head_runs():
+    model = Plain()
+    model.output.register_backward_hook(
+        lambda module, gradients, _: tuple(x if x is None else 2 * x for x in gradients)
+    )
+    with pytest.warns(Warns, match="backward hook"):
+        check_fused(model, lambda m: flat_loss(m(TOKENS)), fused_copy(model, strict=False))
+
+
 def test_the_warning_names_the_operation_and_the_line():
     with pytest.warns(Warns, match=r"topk needs the real logits, \[3, 7, 23\]") as caught:
         fused_copy(Plain(), strict=False)(TOKENS).topk(2)
@@ -257,6 +320,9 @@ def test_their_gradient_is_there_if_asked_for_in_time():
     logits = fused(TOKENS)
     with pytest.raises(RuntimeError, match="retain_grad"):
         torch.autograd.grad(flat_loss(logits), logits)
+    if torch.__version__ >= "2.13":  # torch 2.4 does not show backward's inputs to a subclass
+        with pytest.raises(RuntimeError, match="retain_grad"):
+            flat_loss(logits).backward(inputs=[logits])
 
 
 CHANGES = {
@@ -405,6 +471,7 @@ def test_random_programs(seeds):
             loss, gradients = outcome(fused, program)
         assert_close(loss, expected, 2e-6, f"the loss of program {seed}", floor=1.0)
         assert_same_gradients([*gradients, loss * 0 + 1], [*expected_gradients, expected * 0 + 1])
-        compared, deferred = compared + 1, deferred + (not caught)
+        built = any(each.category is Warns for each in caught)
+        compared, deferred = compared + 1, deferred + (not built)
     assert compared > 200
     assert 40 < deferred < compared

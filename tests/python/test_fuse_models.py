@@ -89,7 +89,8 @@ def test_checkpointing_and_tied_weights(reentrant):
 @pytest.mark.parametrize("what", ["layers", "model", "loss", "fullgraph"])
 def test_compile(what, loss_of):
     torch.compiler.reset()
-    model = causal_lm("gemma2", head_dim=8, num_hidden_layers=1, use_cache=False)
+    model = causal_lm("gemma2", head_dim=8, num_hidden_layers=1)
+    model.config.use_cache = False  # transformers 4.46 trips over it in Gemma 2's constructor
     fused, options = fused_copy(model), {"backend": "aot_eager", "fullgraph": what == "fullgraph"}
     if what == "layers":
         fused.model.layers[0].compile(**options)
@@ -220,6 +221,12 @@ def test_the_doctor_checks_a_fused_model():
 
 SETTINGS = {"max_steps": 3, "per_device_train_batch_size": 2, "learning_rate": 0.5, "optim": "sgd"}
 SETTINGS.update(use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_precision(monkeypatch):
+    """transformers 4 leaves bf16=True in the environment, where every later Trainer finds it."""
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
 
 
 def check_training(make_trainer, tolerance):

@@ -159,6 +159,16 @@ def test_a_loss_that_is_no_sum_is_refused(loss_fn):
         suregrad.ChunkedLoss(nn.Linear(2, 2), loss_fn)(torch.ones(4, 2), torch.ones(4, 2))
 
 
+@pytest.mark.parametrize("changed", ["hidden", "weight", "target"])
+def test_a_write_before_backward_raises_as_in_torch(changed):
+    head, hidden, target = nn.Linear(WIDTH, VOCAB), torch.randn(6, WIDTH), torch.arange(6)
+    loss = suregrad.ChunkedLoss(head, SUM)(hidden, target)
+    with torch.no_grad():
+        {"hidden": hidden, "weight": head.weight, "target": target}[changed].add_(1)
+    with pytest.raises(RuntimeError, match="changed in place before backward"):
+        loss.backward()
+
+
 def test_bad_arguments():
     head = nn.Linear(2, 2)
     with pytest.raises(TypeError, match="output module"):

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from suregrad import torch_private
 from suregrad.distributed import world
 from suregrad.patching import patched
 
@@ -31,6 +34,23 @@ def _reshard_unless_training(reference: "weakref.ref[Any]") -> None:
     group: Any = reference()
     if not (group._training_state.name == "FORWARD" and torch.is_grad_enabled()):
         type(group).reshard(group)
+
+
+_kept: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _drop_stale_copies(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """A forward that had no backward leaves the head gathered, and FSDP would use that again."""
+    if left := [x for x in _kept if x.is_unsharded and x._training_state.name == "IDLE"]:
+        stepped = {id(x) for group in optimizer.param_groups for x in group["params"]}
+        for group in left:
+            if any(id(each.sharded_param) in stepped for each in group.fsdp_params):
+                type(group).reshard(group)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(torch_private.opaque_to_compiler(_drop_stale_copies))
 
 
 class Unit:
@@ -101,12 +121,15 @@ class Unit:
         for group in self._groups:
             if keep and "reshard" not in vars(group):
                 group.reshard = functools.partial(_reshard_unless_training, weakref.ref(group))
+                _kept.add(group)
+                _watch_optimizers()
             elif not keep:
+                _kept.discard(group)
                 vars(group).pop("reshard", None)
 
     @contextlib.contextmanager
-    def gathered(self) -> Iterator[None]:
-        """A collective call, if the unit is sharded. With gradients on, backward frees it."""
+    def gathered(self, until_backward: bool = True) -> Iterator[None]:
+        """A collective call, if the unit is sharded. With gradients off it is freed at once."""
         module: Any = self.modules[0]
         gathers = not self.is_gathered
         if gathers:
@@ -114,7 +137,7 @@ class Unit:
         try:
             yield
         finally:
-            if gathers and not torch.is_grad_enabled():
+            if gathers and not (until_backward and torch.is_grad_enabled()):
                 self.reshard()
 
     def reshard(self) -> None:

@@ -53,6 +53,11 @@ def _linear(
     decodes = not torch.is_grad_enabled() and input.ndim > 2 and input.shape[-2] == 1
     if decodes or torch_private.in_function_forward():
         return F.linear(input, *weights)
+    hooked = isinstance(owner, Fused) and torch_private.has_backward_hooks(owner)
+    if hooked and torch.is_grad_enabled():
+        logits = F.linear(input, *weights)
+        placeholder.report_building(settings, "A backward hook on the head", logits.shape)
+        return logits
     if _is_ordinary(input, weights):
         return placeholder.place(Recipe.of_call(Source(owner, input, weights), settings))
     logits = F.linear(input, *weights)

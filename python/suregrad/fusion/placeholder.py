@@ -28,6 +28,7 @@ _METADATA = {
     Tensor._backward_hooks.__set__,  # type: ignore[union-attr]
 }
 _FACTORIES = set(functions("new_zeros new_ones new_full new_empty new_tensor"))
+_CASTS = set(functions("to type_as"))
 _COMMUTATIVE = set(functions("mul __mul__ add __add__"))
 _WANT_GRADIENTS = {*functions("register_hook retain_grad"), torch.autograd.grad}
 _ONLY_READ = set(functions("clone exp softmax topk max mul __mul__ sub __sub__ tolist __repr__"))
@@ -73,6 +74,16 @@ def _own_node(tensor: "Placeholder") -> bool:
     return getattr(node, "recipe", None) is tensor.recipe or tensor.passed_ddp
 
 
+def _in_checkpoint(tensor: "Placeholder") -> bool:
+    """Whether a checkpoint uses logits from outside it.
+
+    It must save the same tensors when it runs again, and by then they may have been built.
+    """
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    return torch_private.running_checkpoint() not in (None, tensor.recipe.family.checkpoint())
+
+
 def _turn_real(family: Family) -> None:
     """Each live placeholder becomes its real tensor, so that every reference to it is one too."""
     for recipe in list(family.recipes()):
@@ -98,13 +109,15 @@ def _peek(function: Any, args: Any, kwargs: Any, found: list["Placeholder"]) -> 
 
 
 def _with_real(function: Any, args: Any, kwargs: Any, found: list["Placeholder"]) -> Any:
+    inputs = torch_private.leaves(kwargs.get("inputs"))  # as backward takes them
     for each in found:
-        if function in _WANT_GRADIENTS and each.recipe.family.bypassed:
+        wants_gradient = function in _WANT_GRADIENTS or any(each is x for x in inputs)
+        if wants_gradient and each.recipe.family.bypassed:
             raise RuntimeError(
                 f"{_name_of(function)} asks for the gradient of logits that the fused loss never "
                 "built. Call logits.retain_grad() before computing the loss from them, or unfuse()."
             )
-        _report(each.recipe, _name_of(function))
+        _report(each.recipe, _name_of(function) + ", in a checkpoint," * _in_checkpoint(each))
         each.recipe.family.build()
     if torch_private.in_function_forward():
         # Autograd has taken the placeholders' edges already, and will look at them again.
@@ -143,7 +156,7 @@ def _can_defer(tensor: "Placeholder") -> bool:
         tensor.passed_ddp = True
         with torch.enable_grad():
             recipe.anchors += (graph.Tied.apply(blank(recipe), tensor),)
-    return not recipe.family.built and _own_node(tensor)
+    return not recipe.family.built and _own_node(tensor) and not _in_checkpoint(tensor)
 
 
 class Placeholder(DeferredLogits):
@@ -162,6 +175,8 @@ class Placeholder(DeferredLogits):
                 return function(*args, **kwargs)
             if function in _FACTORIES and isinstance(args[0], Placeholder):
                 return function(blank(args[0].recipe), *args[1:], **kwargs)
+            if function in _CASTS and len(args) > 1 and isinstance(args[1], Placeholder):
+                args = args[0], blank(args[1].recipe), *args[2:]  # only its type is read
             found = [x for x in torch_private.leaves((args, kwargs)) if isinstance(x, Placeholder)]
             in_function = torch_private.in_function_forward()
             if all(map(_can_defer, found)):

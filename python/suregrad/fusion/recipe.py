@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from suregrad import torch_private
 from suregrad.fusion.source import Mode, Settings, Source
 
 Operands = Mapping[Source, Sequence[Tensor]]
@@ -67,6 +68,8 @@ class Family:
         self.hooks: list[Any] = []  # FSDP's, which must run before any backward through the head
         self.built = False
         self.bypassed = False  # some gradient will reach the head without passing the real logits
+        region = torch_private.running_checkpoint()
+        self.checkpoint: Callable[[], Any] = weakref.ref(region) if region else lambda: None
 
     def recipes(self) -> Iterator["Recipe"]:
         return (recipe for member in self.members if (recipe := member()) is not None)
@@ -84,6 +87,7 @@ class Family:
         if self.built:
             return
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch_private.leaving_checkpoints(self.checkpoint()))
             for source in {each: 0 for recipe in self.recipes() for each in recipe.sources}:
                 stack.enter_context(source.readable())
             for recipe in self.recipes():
@@ -131,7 +135,8 @@ class Recipe:
 
         def rows_of(wanted: Tensor, operands: Operands) -> Tensor:
             hidden, *weights = operands[source]
-            with mode.resumed():
+            wanted = wanted.clone() if wanted.is_inference() else wanted  # autograd may save it
+            with mode.for_reading().resumed():
                 return F.linear(hidden.reshape(-1, hidden.shape[-1])[wanted], *weights)
 
         return cls(
@@ -172,7 +177,7 @@ class Recipe:
 
         def rows_of(wanted: Tensor, operands: Operands) -> Tensor:
             values = before(wanted, operands)
-            with mode.resumed():
+            with mode.for_reading().resumed():
                 values = values if step is None else step(values)
             return values if mode.grad else values.detach()
 

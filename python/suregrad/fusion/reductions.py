@@ -14,6 +14,7 @@ from suregrad.losses import checks, chunks
 from suregrad.losses.functional import all_token_stats, linear_cross_entropy
 
 _NO_LABEL_IS_IGNORED = -(2**63)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 @contextlib.contextmanager
@@ -29,14 +30,12 @@ def _fused(recipe: Recipe) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
     """The kernels' operands, under the head's own autocast."""
     (source,) = recipe.sources
     hidden, weight, *bias = source.operands
-    with _reading(recipe):
-        now = {"grad": torch.is_grad_enabled(), "inference": torch.is_inference_mode_enabled()}
-        with source.mode._replace(**now).resumed():  # type: ignore[arg-type]
-            hidden = hidden.reshape(-1, hidden.shape[-1])
-            if not recipe.in_order:
-                hidden = hidden.index_select(0, recipe.rows.reshape(-1))
-            hidden = hidden.reshape(*recipe.token_shape, hidden.shape[-1])
-            yield hidden, weight, bias[0] if bias else None
+    with _reading(recipe), source.mode.for_reading().resumed():
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        if not recipe.in_order:
+            hidden = hidden.index_select(0, recipe.rows.reshape(-1))
+        hidden = hidden.reshape(*recipe.token_shape, hidden.shape[-1])
+        yield hidden, weight, bias[0] if bias else None
 
 
 def _kernel_options(recipe: Recipe, form: Form | None) -> dict[str, Any] | None:
@@ -82,7 +81,8 @@ def _finished(recipe: Recipe, values: Tensor, dtype: torch.dtype, keepdim: bool 
 
 
 def _along_vocabulary(recipe: Recipe, call: Call, *others: str) -> dict[str, Any] | None:
-    named = call.named("dim", "keepdim", *others)
+    kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in call.kwargs.items()}
+    named = call._replace(kwargs=kwargs).named("dim", "keepdim", *others)
     return named if named and is_vocabulary(recipe, named.get("dim")) and recipe.vocab else None
 
 

@@ -50,6 +50,11 @@ class Mode(NamedTuple):
             with torch.set_grad_enabled(self.grad):
                 yield
 
+    def for_reading(self) -> "Mode":
+        """Whoever reads the logits now may want no gradient, or may add them to some that do."""
+        grad = self.grad and torch.is_grad_enabled()
+        return self._replace(grad=grad, inference=torch.is_inference_mode_enabled())
+
 
 def _sample(tensor: Tensor) -> Tensor:
     most = (_SAMPLED_ROWS, _SAMPLED_COLUMNS)[: tensor.ndim]
@@ -92,7 +97,8 @@ class Source:
         if not self.mode.grad and any(unit.frees_after_forward for unit in self._units):
             # With a copy, one rank alone can read the logits of an evaluation.
             weights, self._units = [each.clone() for each in weights], []
-        self.operands = [hidden, *weights]
+        # What is frozen now stays so for these logits, even if it is thawed before the loss.
+        self.operands = [x if x.requires_grad else x.detach() for x in (hidden, *weights)]
         self.stepped = False
         self._layer = layer
         self._versions = list(map(torch_private.version, self.operands))
@@ -107,7 +113,7 @@ class Source:
         """Raises unless the operands are as they were at the call."""
         with contextlib.ExitStack() as stack:
             for unit in self._units if not self.stepped else ():
-                stack.enter_context(unit.gathered())
+                stack.enter_context(unit.gathered(until_backward=False))
             self._check()
             yield
 

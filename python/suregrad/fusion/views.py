@@ -95,9 +95,9 @@ def _frozen(item: Any) -> Any:
     return item.clone() if type(item) is Tensor else item
 
 
-def _spelt_out(index: Any, recipe: Recipe) -> tuple[list[Any], int] | None:
+def _spelt_out(index: tuple[Any, ...], recipe: Recipe) -> tuple[list[Any], int] | None:
     """The index with an item for each dimension, and the place of the vocabulary's."""
-    items = list(map(_frozen, index if isinstance(index, tuple) else [index]))
+    items = list(index)
     taken = list(map(_dims_taken, items))
     dots = [place for place, item in enumerate(items) if item is Ellipsis]
     if None in taken or len(dots) > 1:
@@ -115,7 +115,9 @@ def _spelt_out(index: Any, recipe: Recipe) -> tuple[list[Any], int] | None:
 
 @handles("__getitem__")
 def _indexed(recipe: Recipe, call: Call) -> Any:
-    if (found := _spelt_out(call.args[0], recipe)) is None:
+    given = call.args[0]
+    index = tuple(map(_frozen, given if isinstance(given, tuple) else [given]))
+    if (found := _spelt_out(index, recipe)) is None:
         return None
     items, place = found
     entries, whole = items[place], (*items[:place], slice(None), *items[place + 1 :])
@@ -132,7 +134,7 @@ def _indexed(recipe: Recipe, call: Call) -> Any:
         twin = recipe.twin[tuple(int(x) if isinstance(x, Tensor) else x for x in items)]
     all_rows = rows.numel() == recipe.rows.numel() and not any(map(torch.is_tensor, items))
     layout = {"twin": twin, "axis": axis, "rows": rows, "in_order": recipe.in_order and all_rows}
-    replay = operator.itemgetter(tuple(items))
+    replay = operator.itemgetter(index)
     if vocab == recipe.vocab:
         return recipe.child(replay, None, **layout)
     return recipe.child(replay, lambda values: values[:, entries], form=None, **layout)

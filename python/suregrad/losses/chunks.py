@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from suregrad import torch_private
 from suregrad.distributed import world
 from suregrad.losses import checks, operands
 from suregrad.losses.functional import cross_entropy
@@ -59,18 +60,33 @@ class _StandIn(torch.autograd.Function):
 
 
 def by_chunks(
-    function: ChunkFunction, chunks: list[slice], shared: Sequence[Tensor]
+    function: ChunkFunction,
+    chunks: list[slice],
+    shared: Sequence[Tensor],
+    also_read: Sequence[Tensor | None] = (),
 ) -> list[Tensor]:
-    """Each chunk's result. Backward computes one chunk at a time again, so none is kept."""
+    """Each chunk's result. Backward computes one chunk at a time again, so none is kept.
+
+    `also_read` holds what `function` reads besides the stand-ins, such as labels.
+    """
     if not torch.is_grad_enabled():
         return [function(chunk, shared) for chunk in chunks]
+    watched, versions = [x for x in (*shared, *also_read) if x is not None], list[int]()
 
-    def run(chunk: slice, *collectors: Tensor) -> Tensor:
+    def run(chunk: slice, *collectors: Tensor | None) -> Tensor:
+        for tensor, version in zip(watched, versions, strict=False):
+            if torch_private.version(tensor) != version:
+                raise RuntimeError(
+                    f"A tensor of shape {list(tensor.shape)} that the loss read was changed in "
+                    "place before backward, which reads it again. Change a copy of it instead."
+                )
         pairs = zip(collectors, shared, strict=True)
-        return function(chunk, [_StandIn.apply(c, [x]) if x.requires_grad else x for c, x in pairs])
+        return function(chunk, [x if c is None else _StandIn.apply(c, [x]) for c, x in pairs])
 
-    collectors = [_Collector.apply(x) if x.requires_grad else x for x in shared]
-    return [checkpoint(run, chunk, *collectors, use_reentrant=False) for chunk in chunks]
+    collectors = [_Collector.apply(x) if x.requires_grad else None for x in shared]
+    results = [checkpoint(run, chunk, *collectors, use_reentrant=False) for chunk in chunks]
+    versions += map(torch_private.version, watched)
+    return results
 
 
 def cross_entropy_by_chunks(
@@ -101,7 +117,9 @@ def cross_entropy_by_chunks(
         return cross_entropy(logits, labels, weight, reduction="none", **options)
 
     chunks = chunks_within(memory_budget, tokens.live, vocab)
-    losses = torch.cat(by_chunks(score, chunks, shared)) * tokens.factor[live]
+    losses = (
+        torch.cat(by_chunks(score, chunks, shared, [tokens.labels, weight])) * tokens.factor[live]
+    )
     if reduction != "none":
         return ordered_sum(losses)
     return losses.new_zeros(target.numel()).index_copy(0, live, losses).view(target.shape)

@@ -174,6 +174,7 @@ def sum_over_chunks(
     count: int,
     loss_of: Callable[[Any, slice, torch.Size], Tensor],
     feature_dims: int = 1,
+    target: Tensor | None = None,
 ) -> Tensor:
     """`loss_of` takes a chunk's output, its tokens, and the leading shape of all hidden states."""
     output = Output(head)
@@ -190,7 +191,7 @@ def sum_over_chunks(
             return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
         slices = [slice(*pair) for pair in itertools.pairwise(ends)]
-        first, *rest = chunks.by_chunks(score, slices, [rows, *parameters])
+        first, *rest = chunks.by_chunks(score, slices, [rows, *parameters], [target])
         return sum(rest, first + 0)
 
     return output.around(hidden, compute)
@@ -244,5 +245,5 @@ class ChunkedLoss(nn.Module):
             flat = target.reshape(leading.numel(), *target.shape[len(leading) :])
             return self.loss_fn(output, flat[chunk])
 
-        total = sum_over_chunks(self.head, hidden, self.num_chunks, loss_of)
+        total = sum_over_chunks(self.head, hidden, self.num_chunks, loss_of, target=target)
         return total if given is None else total * reciprocal(float(given))
