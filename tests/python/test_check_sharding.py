@@ -109,6 +109,51 @@ def test_a_forward_that_reads_the_embedding_itself():
     assert suregrad.check_sharding(Direct(), ["embed"]).findings[0].parameters == ["embed.weight"]
 
 
+class Unembedding(Model):
+    def forward(self, tokens):
+        return super().forward(tokens) @ self.table.T
+
+    @property
+    def table(self):
+        return self.embed.weight
+
+
+class Inheriting(Unembedding):
+    def forward(self, tokens):
+        return 2 * super().forward(tokens)
+
+
+class Indexing(Model):
+    def forward(self, tokens):
+        last = self.layers[-1]
+        return super().forward(tokens) @ last.up.weight.T
+
+
+class Unhooked(Model):
+    def forward(self, tokens):
+        return self.norm(self.layers[0].forward(self.embed(tokens)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bad", "good"),
+    [
+        (Unembedding, ["embed"], ["norm"]),
+        (Inheriting, ["embed"], ["norm"]),
+        (Indexing, ["layers.1"], ["layers.0"]),
+        (Unhooked, ["layers.0"], ["layers.0.up", "norm"]),
+    ],
+)
+def test_other_ways_to_reach_into_a_unit(kind, bad, good):
+    assert not suregrad.check_sharding(kind(), bad).ok
+    assert suregrad.check_sharding(kind(), good).ok
+
+
+def test_the_fast_path_of_torchs_encoder_is_no_loan():
+    layer = torch.nn.TransformerEncoderLayer(4, 2)
+    assert suregrad.check_sharding(layer, ["self_attn", "linear1", "norm1"]).ok
+    assert not suregrad.check_sharding(layer, ["self_attn.out_proj"]).ok
+
+
 def test_a_tie_that_was_undone():
     from setups import causal_lm, language
 

@@ -77,7 +77,15 @@ class _Layout:
         for loan in borrowing.loans(self._model):
             unit, path = self.unit(loan.lender), self.paths[loan.lender][0]
             name, reader = _joined(path, loan.parameter), loan.reader or "The model's forward"
-            if loan.stale:
+            if loan.parameter == borrowing.CALL:
+                owners = (x for x in loan.lender.modules() if list(x.parameters(recurse=False)))
+                if unit != ROOT and path in unit and unit in map(self.unit, owners):
+                    message = (
+                        f"{reader} calls {name}() directly, which skips the hooks that gather "
+                        f"{_shown(unit)}."
+                    )
+                    yield _Problem(message, [path], module=path)
+            elif loan.stale:
                 message = (
                     f"{reader} holds the parameter {name} itself, which FSDP replaces. It would go "
                     "on reading the old one."
