@@ -228,7 +228,8 @@ static void scan_task(const void *data, int64_t task, int thread) {
     tally total = {0};
     for (int64_t position = task * scan->task_length; position < end;) {
         const int count = (int)sg_min(sg_min(BLOCK, end - position), row - position % row);
-        const run first = run_at(&scan->tensor, position, count);
+        const run first = {&scan->tensor, sg_offset(&scan->tensor, scan->tensor.ndim, position),
+                           count};
         const run second = run_at(&scan->other, position, count);
         tally found = {0};
         if (scan->wide || !scan_narrow(scan->kernels, first, second, &found)) {
@@ -255,7 +256,7 @@ static void simplify(job *scan, const sg_tensor *tensor, const sg_tensor *other)
     bool taken[SG_MAX_DIMS] = {false};
     scan->tensor.ndim = scan->other.ndim = 0;
     for (int turn = 0; turn < tensor->ndim; turn++) {
-        int dim = -1;
+        int dim = 0;
         int64_t widest = -1;
         for (int each = 0; each < tensor->ndim; each++) {
             const int64_t stride = tensor->strides[each];

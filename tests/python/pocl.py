@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import torch
@@ -10,6 +11,8 @@ from suregrad.backends.gpu import runtime
 from suregrad.backends.portable import products
 
 _ALL_DEVICES, _BUILD_LOG = 0xFFFFFFFF, 0x1183
+# OpenCL, unlike CUDA, keeps a launch's arguments in the kernel, which all threads share.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @functools.cache
@@ -70,6 +73,10 @@ def stand_in_for_a_gpu(group, monkeypatch):
     def mm(a, b, out_dtype=None, out=None):
         return plain(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), out=out)
 
-    monkeypatch.setitem(runtime.LAUNCHERS, "cpu", functools.partial(_launch, group))
+    def launch(*arguments):
+        with _ONE_AT_A_TIME:
+            _launch(group, *arguments)
+
+    monkeypatch.setitem(runtime.LAUNCHERS, "cpu", launch)
     monkeypatch.setattr(products, "sums_16_bit_in_float32", lambda device, dtype: True)
     monkeypatch.setattr(torch, "mm", mm)

@@ -73,7 +73,7 @@ BAD_ARGUMENTS = [
     ({"memory_budget": "1G"}, ValueError, "memory_budget is '1G'"),
     ({"memory_budget": -5}, ValueError, "least that would do"),
     ({"backend": "fast"}, ValueError, "backend is 'fast'"),
-    ({"backend": "gpu"}, suregrad.BackendError, "NVIDIA and AMD|needs torch 2.13"),
+    ({"backend": "gpu"}, suregrad.BackendError, "NVIDIA or AMD|needs torch 2.13"),
 ]
 
 

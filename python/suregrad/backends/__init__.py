@@ -39,7 +39,7 @@ def _check_gpu(device: torch.device, dtype: torch.dtype) -> None:
         raise BackendError('backend="gpu" needs torch 2.13 or newer. Use backend="portable".')
     if device.type not in runtime.LAUNCHERS:
         raise BackendError(
-            f'backend="gpu" runs on NVIDIA and AMD cards, but input is on {device}. Use backend="auto".'
+            f'backend="gpu" needs NVIDIA or AMD, but input is on {device}. Use backend="auto".'
         )
     if dtype == torch.float64:
         raise TypeError(

@@ -60,7 +60,7 @@ def _measure(shape: Any, dtype: str, repeats: int, device: torch.device, backend
     wide = [each.detach().cpu().double() for each in (x, upstream)]
     exact = _passes(copy.deepcopy(theirs).cpu().double(), wide[0].requires_grad_(), wide[1])()
     converter = LSTM(*shape[2:]).double()
-    converter.from_native_weights(*exact[2:5], torch.zeros_like(exact[5]))
+    converter.from_native_weights(exact[2], exact[3], exact[4], torch.zeros_like(exact[5]))
     pairs = zip(contenders[0](), [*exact[:2], *converter.parameters()], strict=True)
     errors = [measure.relative_error(mine.cpu(), right.detach()) for mine, right in pairs]
 

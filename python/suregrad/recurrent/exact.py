@@ -15,7 +15,7 @@ class Run:
 
     def __init__(self, layer: Sequence[Any]) -> None:
         self._x, self._kernel, self._recurrent_kernel, bias, h0, c0, update = layer
-        time, batch, hidden = *self._x.shape[:2], len(self._recurrent_kernel)
+        (time, batch, _), hidden = self._x.shape, len(self._recurrent_kernel)
         self._update = np.broadcast_to(1.0 if update is None else update, (time, batch, hidden))
         self.h, self.c = np.zeros((2, time + 1, batch, hidden))
         self.h[0], self.c[0] = (0 if each is None else each for each in (h0, c0))

@@ -1,6 +1,6 @@
 """The LSTM on plain torch operations, in float32 at least, with its gradient written by hand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ class PortableBackend:
             to_gates[t] = torch.cat([*parts, to_new * squashed * o * (1 - o)], -1)
             to_h, to_c = (1 - update) * to_h + to_gates[t] @ recurrent_kernel.T, to_c * f
         flat = to_gates.flatten(0, 1)
-        formulas = (
+        formulas: Sequence[Callable[[], Tensor]] = (
             lambda: to_gates @ kernel.T,
             lambda: x.flatten(0, 1).T @ flat,
             lambda: all_h[:-1].flatten(0, 1).T @ flat,

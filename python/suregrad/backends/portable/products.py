@@ -31,7 +31,7 @@ class Block:
 
 
 class CellGradients(NamedTuple):
-    """Of a cell's products. The functions give a column each, and are called only if it is needed."""
+    """Of a cell's products. The functions give a column each, and are called only if need be."""
 
     values: Tensor  # in `gradient_dtype`, times the block's unit
     exact: Callable[[], Tensor]  # each row's sum, before the unit and the rounding

@@ -18,7 +18,7 @@ def _arrays(values: Any) -> list[Any]:
 
 
 def _runs(layer: Any) -> list[exact.Run]:
-    """The second has its operands nudged by a rounding, which shows how the recurrence grows one."""
+    """The second has its operands nudged by a rounding, to show how the recurrence grows one."""
     (time, batch, inputs), (hidden, gates) = layer[0].shape, layer[2].shape
     if time * batch * (inputs + hidden) * gates > _MOST_PRODUCTS:
         raise Unverifiable("it is too large for float64; its backend passed its first-use check")
