@@ -101,7 +101,7 @@ SG_FUNCTION summary with_plain_batch(summary own, SG_GLOBAL const float *from, f
     float max = own.max;
 #pragma unroll
     for (int part = 0; part < SG_BATCH; part++) {
-        z[part] = from[part * SG_GROUP] * scale;
+        z[part] = from[(sg_long)part * SG_GROUP] * scale;
         max = larger(max, z[part]);
     }
     own.mass *= expf(own.max - max);
@@ -111,6 +111,25 @@ SG_FUNCTION summary with_plain_batch(summary own, SG_GLOBAL const float *from, f
         own.mass += expf(z[part] - max);
     }
     return own;
+}
+
+/* Returns the tile's column that now holds the row's top, or -1 if an earlier tile does. */
+SG_FUNCTION int add_to_totals(SG_GLOBAL float *total, sg_long rows, summary tile) {
+    const summary before = {total[MAX * rows],
+                            total[MASS * rows],
+                            total[MOMENT * rows],
+                            total[TOP * rows],
+                            total[SMOOTH * rows],
+                            total[WEIGHT * rows],
+                            -1};
+    const summary after = joined(before, tile);
+    total[MAX * rows] = after.max;
+    total[MASS * rows] = after.mass;
+    total[MOMENT * rows] = after.moment;
+    total[TOP * rows] = after.top;
+    total[SMOOTH * rows] = after.smooth;
+    total[WEIGHT * rows] = after.weight;
+    return after.column;
 }
 
 /* Adds a tile, whose first entry is `first`, to each row's running `totals` and `argmax`. */
@@ -167,22 +186,9 @@ SG_KERNEL summarize(SG_GLOBAL const float *products, SG_GLOBAL const float *bias
         }
     }
     if (SG_THREAD == 0) {
-        const summary before = {total[MAX * rows],
-                                total[MASS * rows],
-                                total[MOMENT * rows],
-                                total[TOP * rows],
-                                total[SMOOTH * rows],
-                                total[WEIGHT * rows],
-                                -1};
-        const summary after = joined(before, parts[0]);
-        total[MAX * rows] = after.max;
-        total[MASS * rows] = after.mass;
-        total[MOMENT * rows] = after.moment;
-        total[TOP * rows] = after.top;
-        total[SMOOTH * rows] = after.smooth;
-        total[WEIGHT * rows] = after.weight;
-        if (after.column >= 0) {
-            argmax[SG_ROW] = first + after.column;
+        const int column = add_to_totals(total, rows, parts[0]);
+        if (column >= 0) {
+            argmax[SG_ROW] = first + column;
         }
     }
 }
@@ -242,7 +248,7 @@ SG_KERNEL differentiate(SG_GLOBAL const float *products, SG_GLOBAL const float *
 #pragma unroll
             for (int part = 0; part < SG_BATCH; part++) {
                 const float gradient = expf(z[part] * scale - max) * constant_term - smooth;
-                const sg_long at = SG_ROW * width + start + part * SG_GROUP;
+                const sg_long at = SG_ROW * width + start + (sg_long)part * SG_GROUP;
                 exact += gradient;
                 rounded += store(out, at, BFLOAT16, gradient * factor);
             }
