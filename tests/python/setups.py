@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
+import suregrad
+
 VOCAB = 97
 SIZES = {
     "vocab_size": VOCAB,
@@ -60,6 +62,15 @@ def classifier(model, shape=(6, 8), optimizer=None):
     example = next(model.parameters())
     x, y = torch.randn(shape).to(example), torch.randint(5, shape[:1]).to(example.device)
     return Setup(model, lambda: F.cross_entropy(model(x), y), optimizer or adamw(model))
+
+
+def only_error(setup, kind, **options):
+    """The finding that `diagnose` puts first, which must be its only error."""
+    report = suregrad.diagnose(*setup, **options)
+    assert not report.ok
+    assert [finding.kind for finding in report.errors] == [kind], str(report)
+    assert report.findings[0].fix
+    return report.findings[0]
 
 
 class Apply(nn.Module):

@@ -60,6 +60,14 @@ def test_a_healthy_script_is_stopped_after_its_first_steps(run):
     assert torch.autograd.backward is backward
 
 
+def test_the_options_of_the_script_are_not_taken_for_abbreviations(run):
+    status, _, err = run(HEAD, LOOP, arguments=["--s", "1", "--cont"])
+    assert status == 0
+    assert "step 1 --s 1 --cont" in err
+    with pytest.raises(SystemExit, match="2"):
+        run(HEAD, LOOP, options=["--cont"])
+
+
 def test_it_may_go_on_to_its_end(run):
     status, _, err = run(HEAD, LOOP, options=["--continue"])
     assert status == 0
@@ -194,6 +202,9 @@ def test_info(capsys):
     assert main(["info", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["torch"], facts["isa"]) == (torch.__version__, suregrad.backend_info()["isa"])
+    assert facts["version"] == 1
+    machine = {"platform", "processor", "torch_cpu_capability", "devices"}
+    assert facts.keys() >= {"suregrad", "python", *machine, *suregrad.backend_info()}
 
 
 def test_a_teacher_that_is_detached_but_not_frozen(run):

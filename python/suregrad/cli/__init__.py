@@ -11,7 +11,9 @@ from suregrad.version import __version__
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="suregrad", description="Fused training kernels whose gradients can be trusted."
+        prog="suregrad",
+        description="Fused training kernels whose gradients can be trusted.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"suregrad {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

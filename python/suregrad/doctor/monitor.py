@@ -4,7 +4,6 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -99,7 +98,7 @@ class Monitor:
     def __enter__(self) -> "Monitor":
         return self
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _finding(

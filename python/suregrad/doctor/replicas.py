@@ -155,10 +155,15 @@ class Replicas:
             if names := [name for name in dict.fromkeys(apart) if name not in explained]:
                 message = f"{counted(len(names), 'parameter')}: replicas hold different {what}."
                 phase = "backward" if what == "gradients" else None
-                report.findings.append(
-                    Finding(
-                        "ranks_disagree", ERROR, message, fix, names, None, owner_of(names), phase
-                    )
+                finding = Finding(
+                    "ranks_disagree",
+                    ERROR,
+                    message,
+                    fix,
+                    names,
+                    module=owner_of(names),
+                    phase=phase,
                 )
+                report.findings.append(finding)
         report.findings.sort(key=lambda x: (x.severity != ERROR, x.kind in _CONSEQUENCES))
         report.verified["rank"] = len(everyone)

@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from suregrad.errors import PreflightError
 from suregrad.text import counted, listed, printable
 
 ERROR, WARNING = "error", "warning"
 CURES, DOES_NOT_CURE = "cures it", "does not cure it"
+_JSON_VERSION = 1  # rises only if a key goes or changes its meaning
 _WIDTH = 100
 
 
@@ -35,6 +36,7 @@ class Finding:
     message: str
     fix: str
     parameters: list[str] = field(default_factory=list)
+    _: KW_ONLY
     op: str | None = None
     module: str | None = None
     phase: str | None = None
@@ -67,13 +69,13 @@ class Finding:
 
 def _paragraph(label: str, text: str) -> str:
     """Names and paths are never broken, so that they can be searched for and copied."""
-    indents = {"initial_indent": label, "subsequent_indent": " " * len(label)}
     return textwrap.fill(
         printable(text),
         _WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
         break_long_words=False,
         break_on_hyphens=False,
-        **indents,  # type: ignore[arg-type]
     )
 
 
@@ -88,11 +90,13 @@ class Report:
     """
 
     findings: list[Finding] = field(default_factory=list)
+    _: KW_ONLY
     unchecked: list[str] = field(default_factory=list)
     verified: dict[str, int] = field(default_factory=dict)
 
     @property
     def errors(self) -> list[Finding]:
+        """The findings that are not mere warnings."""
         return [finding for finding in self.findings if finding.severity == ERROR]
 
     @property
@@ -106,7 +110,9 @@ class Report:
             raise PreflightError(self)
 
     def to_json(self) -> str:
-        return json.dumps({"version": 1, "ok": self.ok, **dataclasses.asdict(self)}, indent=2)
+        """An object with ``version``, ``ok`` and the attributes. Releases may add keys."""
+        document = {"version": _JSON_VERSION, "ok": self.ok, **dataclasses.asdict(self)}
+        return json.dumps(document, indent=2)
 
     def _headline(self) -> str:
         errors, warnings = len(self.errors), len(self.findings) - len(self.errors)

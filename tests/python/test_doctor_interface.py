@@ -1,0 +1,68 @@
+"""What callers rely on: the arguments of `diagnose`, its errors, and the report's JSON."""
+
+import json
+import pickle
+from unittest.mock import ANY
+
+import pytest
+import torch
+
+import suregrad
+from setups import classifier, mlp, zero_nll_backward
+
+
+def test_preflight_raises_with_the_report():
+    with zero_nll_backward(), pytest.raises(suregrad.PreflightError, match="nll_loss") as caught:
+        suregrad.preflight(*classifier(mlp()))
+    report = pickle.loads(pickle.dumps(caught.value)).report
+    document = json.loads(report.to_json())
+    assert (document["version"], document["ok"]) == (1, False)
+    assert document["findings"][0]["op"] == report.findings[0].op
+    assert not suregrad.Report().ok
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "text"),
+    [
+        (lambda: torch.ones(3), TypeError, r"shape \[3\]"),
+        (lambda: 1.0, TypeError, "a float"),
+        (torch.ones(()), TypeError, "must be a function"),
+    ],
+)
+def test_a_step_of_the_wrong_form(step, error, text):
+    with pytest.raises(error, match=text):
+        suregrad.diagnose(mlp(), step)
+
+
+def test_the_json_is_that_of_version_1():
+    """Stored reports are read by later releases of other programs: a key may come, but never go."""
+    with zero_nll_backward():
+        report = suregrad.diagnose(*classifier(mlp().bfloat16()))
+    document = json.loads(report.to_json())
+    (finding,) = document.pop("findings")
+    assert document == {
+        "version": 1,
+        "ok": False,
+        "unchecked": report.unchecked,
+        "verified": {"operation": ANY, "custom gradient": 0, "parameter": 4},
+    }
+    assert finding == {
+        "kind": "wrong_result",
+        "severity": "error",
+        "message": report.findings[0].message,
+        "fix": report.findings[0].fix,
+        "parameters": ["0.weight", "0.bias", "2.weight", "2.bias"],
+        "op": "aten.nll_loss_backward.default",
+        "module": None,
+        "phase": "backward",
+        "inputs": report.findings[0].inputs,
+        "source": report.findings[0].source,
+        "cures": {"float32": "does not cure it"},
+        "reproducer": None,
+    }
+
+
+def test_what_does_not_apply_keeps_its_key_in_the_json():
+    report = suregrad.Report([suregrad.Finding("no_labels", "error", "message", "fix")])
+    (finding,) = json.loads(report.to_json())["findings"]
+    assert list(finding.values())[4:] == [[], None, None, None, [], [], {}, None]
