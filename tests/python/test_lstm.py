@@ -1,6 +1,7 @@
 """`suregrad.LSTM` against a loop in float64, `torch.nn.LSTM` and finite differences."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -129,6 +130,30 @@ def test_the_stored_form_and_the_initial_values():
     shapes = {name: tuple(x.shape) for name, x in layer.state_dict().items()}
     assert shapes == {"kernel": (3, 8), "recurrent_kernel": (2, 8), "bias": (8,)}
     assert layer.bias.tolist() == [0, 0, 0, 0, 1.5, 1.5, 0, 0]
+
+
+@pytest.mark.parametrize("stored_in", ["kernel", "recurrent_kernel", "bias"])
+def test_a_stored_layer_keeps_its_meaning(runner, stored_in):
+    """Each gate is a block of hidden_size columns, in the order i, g, f, o."""
+    stored = {"kernel": torch.zeros(3, 8), "recurrent_kernel": torch.zeros(2, 8)}
+    stored["bias"] = torch.zeros(8)
+    columns = [0.1, 0.2, -0.7, -0.8, 1.3, 1.4, -1.9, -2.0]
+    stored[stored_in].view(-1, 8)[0] = torch.tensor(columns)
+    layer = suregrad.LSTM(3, 2, backend=runner.backend).to(runner.device)
+    layer.load_state_dict(stored)
+    x, h0, c0 = (runner.move(torch.tensor([[x]])) for x in ([1.0, 0, 0], [1.0, 0], [0.5, 0.5]))
+    _, (h, c) = layer(x, (h0, c0))
+    for unit in range(2):
+        i, g, f, o = columns[unit::2]
+        cell = 0.5 / (1 + math.exp(-f)) + math.tanh(g) / (1 + math.exp(-i))
+        assert c[0, 0, unit].item() == pytest.approx(cell, abs=1e-6)
+        assert h[0, 0, unit].item() == pytest.approx(math.tanh(cell) / (1 + math.exp(-o)), abs=1e-6)
+
+
+@pytest.mark.parametrize("num_layers", [1, 2])
+def test_torchs_third_argument_does_not_pass_for_batch_first(num_layers):
+    with pytest.raises(TypeError, match=f"batch_first is {num_layers}.* one layer"):
+        suregrad.LSTM(4, 3, num_layers)
 
 
 @pytest.mark.parametrize("trained", ["input", "kernel", "recurrent_kernel", "bias"])

@@ -21,7 +21,7 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 def _own_share(
-    targets: Any, token_weights: Any, weight: Tensor | None, ignore_index: int, shift: int
+    targets: Any, token_weights: Any, weight: Tensor | None, ignore_index: int | None, shift: int
 ) -> tuple[float, int]:
     """This rank's denominator, and its largest label."""
     targets = _listed("targets", targets)
@@ -55,7 +55,7 @@ def global_divisor(
     *,
     token_weights: Sequence[Tensor] | Tensor | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     shift: int = 0,
     group: Any = None,
     averaged: bool = True,

@@ -70,6 +70,11 @@ class LSTM(nn.Module):
         self.hidden_size = checks.integer("hidden_size", hidden_size, 1, "an integer, 1 or more")
         self.dropout = checks.number("dropout", dropout, 0, 1, "a number from 0 to 1")
         self.zoneout = checks.number("zoneout", zoneout, 0, 1, "a number from 0 to 1")
+        if not isinstance(batch_first, bool):
+            raise TypeError(
+                f"batch_first is {batch_first!r}, but must be True or False. Unlike torch.nn.LSTM, "
+                "this is always one layer: stack several to make more."
+            )
         backends.check_name(backend)
         if backend == "gpu":
             raise BackendError('The LSTM has no "gpu" backend. Use backend="auto".')
@@ -108,8 +113,8 @@ class LSTM(nn.Module):
         self.recurrent_kernel.copy_(_swap_middle_gates(weight_hh).T)
         self.bias.copy_(_swap_middle_gates(bias_ih + bias_hh))
 
-    def _check_input(self, input: Tensor) -> Tensor:
-        """Returns it with time first."""
+    def _time_first(self, input: Tensor) -> Tensor:
+        """Checks the input, too."""
         checks.check_floats("input", input)
         layout = "batch, time" if self.batch_first else "time, batch"
         if (
@@ -164,9 +169,8 @@ class LSTM(nn.Module):
             return (sequence.transpose(0, 1) if self.batch_first else sequence)[None]
         if lengths is None:
             return sequence[-1:].clone()
-        last = sequence[
-            (lengths - 1).clamp(min=0), torch.arange(len(lengths), device=lengths.device)
-        ]
+        batch = torch.arange(len(lengths), device=lengths.device)
+        last = sequence[(lengths - 1).clamp(min=0), batch]
         return torch.where(lengths[:, None] > 0, last, 0 if initial is None else initial)[None]
 
     def forward(
@@ -175,7 +179,8 @@ class LSTM(nn.Module):
         state: State | None = None,
         lengths: Sequence[int] | Tensor | None = None,
     ) -> tuple[Tensor, State]:
-        """
+        """Runs the layer over every time step.
+
         Args:
             input: ``[T, B, I]``, or ``[B, T, I]`` with `batch_first`.
             state: The initial h and c, each ``[1, B, H]``; zeros by default.
@@ -184,12 +189,10 @@ class LSTM(nn.Module):
         Returns:
             Every step's h, laid out like the input, and the final h and c, each ``[1, B, H]``.
         """
-        input = self._check_input(input)
-        ends = (
-            None
-            if lengths is None
-            else _checked_lengths(lengths, *input.shape[:2]).to(input.device)
-        )
+        input = self._time_first(input)
+        ends = None
+        if lengths is not None:
+            ends = _checked_lengths(lengths, *input.shape[:2]).to(input.device)
         update = self._update(input)
         operands = self._operands(input, state)
         keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
