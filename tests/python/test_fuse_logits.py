@@ -248,6 +248,35 @@ def test_a_head_that_is_thawed_before_the_loss_gets_no_gradient():
     check_fused(Plain(), loss_of)
 
 
+@pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")
+@pytest.mark.parametrize("thawed", [False, True])
+@pytest.mark.parametrize("name", ["transposed", "manual", "bias", "softmax", "Doubling"])
+def test_a_head_that_is_frozen_after_its_call(name, thawed):
+    def loss_of(model):
+        logits = model(TOKENS)
+        model.output.requires_grad_(False)
+        loss = (FUSED | BUILT)[name](logits)
+        model.output.requires_grad_(thawed)
+        return loss
+
+    model = Plain()
+    check_fused(model, loss_of, fused_copy(model, strict=name in FUSED))
+
+
+@pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")
+@pytest.mark.parametrize("read", [lambda z: z.argmax(-1), FUSED["bias"], lambda z: z[0, 0].exp()])
+def test_reading_them_under_autocast_does_not_cut_the_head_off(read):
+    def loss_of(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(TOKENS)
+            with torch.no_grad():
+                read(logits)
+            return logits.square().sum()
+
+    model = Plain()
+    check_fused(model, loss_of, fused_copy(model, strict=False), exact=torch.float32)
+
+
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 def test_a_backward_hook_on_the_head_runs():
     model = Plain()

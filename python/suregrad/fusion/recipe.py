@@ -165,6 +165,9 @@ class Recipe:
     def operands(self) -> list[Tensor]:
         return [each for source in self.sources for each in source.operands]
 
+    def constants(self) -> list[Tensor]:
+        return [each for source in self.sources for each in source.constants()]
+
     def child(
         self,
         replay: Callable[..., Any],
@@ -215,7 +218,7 @@ class Recipe:
             return self.real.detach()  # type: ignore[no-any-return]
         if self.peeked is None:
             with self.readable():
-                values = self.reader()(slice(None), [each.detach() for each in self.operands])
+                values = self.reader()(slice(None), self.constants())
             self.peeked = (
                 values.detach().reshape(*self.token_shape, self.vocab).movedim(-1, self.axis)
             )

@@ -38,6 +38,10 @@ def _fused(recipe: Recipe) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         yield hidden, weight, bias[0] if bias else None
 
 
+def _shared_by_chunks(recipe: Recipe) -> list[Tensor]:
+    return recipe.operands if torch.is_grad_enabled() else recipe.constants()
+
+
 def _kernel_options(recipe: Recipe, form: Form | None) -> dict[str, Any] | None:
     options, settings = form and form.options(), recipe.family.settings
     if not options:
@@ -70,9 +74,8 @@ def _by_chunks(recipe: Recipe, reduce: Callable[[Tensor, slice], Tensor]) -> Ten
 
     parts = chunks.chunks_within(budget, recipe.rows.numel(), recipe.vocab)
     with _reading(recipe):
-        return torch.cat(chunks.by_chunks(function, parts, recipe.operands)).reshape(
-            recipe.token_shape
-        )
+        values = torch.cat(chunks.by_chunks(function, parts, _shared_by_chunks(recipe)))
+        return values.reshape(recipe.token_shape)
 
 
 def _finished(recipe: Recipe, values: Tensor, dtype: torch.dtype, keepdim: bool = False) -> Tensor:
@@ -178,7 +181,7 @@ def cross_entropy(recipe: Recipe, target: Tensor, options: dict[str, Any]) -> Te
         with _reading(recipe):
             loss = chunks.cross_entropy_by_chunks(
                 recipe.reader(),
-                recipe.operands,
+                _shared_by_chunks(recipe),
                 recipe.vocab,
                 target,
                 memory_budget=settings.memory_budget,

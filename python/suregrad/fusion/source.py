@@ -98,36 +98,56 @@ class Source:
             # With a copy, one rank alone can read the logits of an evaluation.
             weights, self._units = [each.clone() for each in weights], []
         # What is frozen now stays so for these logits, even if it is thawed before the loss.
-        self.operands = [x if x.requires_grad else x.detach() for x in (hidden, *weights)]
+        self._given = [x if x.requires_grad else x.detach() for x in (hidden, *weights)]
+        # What trains now does so even if it is frozen before the loss: a view holds its edge.
+        self._views = [x.view_as(x) if x.requires_grad else x for x in self._given]
         self.stepped = False
         self._layer = layer
-        self._versions = list(map(torch_private.version, self.operands))
+        self._versions = list(map(torch_private.version, self._given))
         self._samples = [_sample(each).clone() for each in weights]  # `.data` hides a write too
         _waiting.add(self)
 
+    @property
+    def operands(self) -> list[Tensor]:
+        """The hidden states and the weights. Each requires grad if it did at the call."""
+        pairs = zip(self._given, self._views, strict=True)
+        return [x if x.requires_grad else view for x, view in pairs]
+
+    def constants(self) -> list[Tensor]:
+        """`operands` for reading without gradients.
+
+        Autocast may cache a parameter's rounded copy that was made with gradients off, and then
+        cuts the parameter off from every later use. So it is not shown the parameters.
+        """
+        hidden, *weights = (each.detach() for each in self._given)
+        if self.mode.autocast is not None and hidden.dtype != torch.float64:
+            weights = [each.to(self.mode.autocast) for each in weights]
+        return [hidden, *weights]
+
     def parameters(self) -> list[Tensor]:
-        return [*self.operands[1:], *self._layer.parameters()]
+        return [*self._given[1:], *self._layer.parameters()]
 
     @contextlib.contextmanager
     def readable(self) -> Iterator[None]:
         """Raises unless the operands are as they were at the call."""
         with contextlib.ExitStack() as stack:
-            for unit in self._units if not self.stepped else ():
-                stack.enter_context(unit.gathered(until_backward=False))
+            if not self.stepped:
+                for unit in self._units:
+                    stack.enter_context(unit.gathered(until_backward=False))
             self._check()
             yield
 
     def _check(self) -> None:
-        versions = list(map(torch_private.version, self.operands))
+        versions = list(map(torch_private.version, self._given))
         if versions[0] != self._versions[0]:
             raise RuntimeError(
                 "The hidden states were changed in place after the fused head took them, so its "
                 "logits can no longer be computed. Change a copy of them instead."
             )
-        pairs = zip(self.operands[1:], self._samples, strict=True)
+        pairs = zip(self._given[1:], self._samples, strict=True)
         changed = self.stepped or versions != self._versions
         if not changed:
-            storage.check_storage(linear_weight=self.operands[1])
+            storage.check_storage(linear_weight=self._given[1])
         if changed or not all(_is_same(_sample(now), then) for now, then in pairs):
             raise RuntimeError(
                 "The head's weight has changed since these logits were deferred, so they can no "
