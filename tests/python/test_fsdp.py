@@ -253,6 +253,28 @@ def test_the_divisor_and_a_bad_label_on_one_rank():
     on_ranks(2, divisors, seconds=30)
 
 
+def divisors_of_a_group():
+    rank, labels = dist.get_rank(), torch.arange(4)
+    for bad in (7, labels.numpy(), labels.to("meta"), iter([labels])):
+        with named(bad), pytest.raises((TypeError, ValueError), match=r"rank 2|target"):
+            suregrad.global_divisor(bad if rank == 2 else [labels])
+    group = dist.new_group([1, 2])
+    if rank == 0:
+        with pytest.raises(ValueError, match="Rank 0 is not in group"):
+            suregrad.global_divisor([labels], group=group)
+        return
+    divisor = suregrad.global_divisor([labels[: 2 * rank]], group=group)
+    assert divisor == 3
+    with pytest.raises(IndexError, match="rank 2 gave"):
+        suregrad.linear_cross_entropy(torch.ones(4, 2), torch.ones(3, 2), labels, divisor=divisor)
+    with pytest.raises(IndexError, match=r"Rank 2|target\[0\]"):
+        suregrad.global_divisor([labels - (rank == 2) * 1], group=group)
+
+
+def test_the_divisor_leaves_no_rank_waiting_and_keeps_to_its_group():
+    on_ranks(3, divisors_of_a_group, seconds=30)
+
+
 def old_torch():
     head, version = shard(nn.Linear(WIDTH, VOCAB), []), torch.__version__
     torch.__version__ = "2.7.1+cpu"

@@ -70,7 +70,7 @@ def _shifted(values: Tensor, shift: int) -> Tensor:
     return values.reshape(-1)
 
 
-def _first(name: str, tensor: Tensor, mask: Tensor, shift: int) -> str:
+def name_first(name: str, tensor: Tensor, mask: Tensor, shift: int) -> str:
     """Names the first element that the shifted, flat `mask` marks: target[3, 17] is 50257."""
     position = mask.tolist().index(True) + shift
     index: list[int] = []
@@ -155,13 +155,13 @@ def select_tokens(
     if found["bad"]:
         rule = f"the vocabulary has {vocab} entries (0 to {vocab - 1}). Resize the head, or mark"
         raise IndexError(
-            f"{_first('target', target, bad, shift)}, but "
+            f"{name_first('target', target, bad, shift)}, but "
             f"{'no vocabulary has such an entry. Mark' if vocab == ANY_VOCAB else rule} the token "
             f"with ignore_index={ignore_index}."
         )
     if found.get("negative") and weighting.token_weight is not None:
         raise ValueError(
-            f"{_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative "
+            f"{name_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative "
             'weights have no mean: pass a divisor, or use reduction="sum".'
         )
     if found.get("overflow"):
