@@ -179,7 +179,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def is_unhooked(module: nn.Module) -> bool:
-    return not (module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+    return not (module._forward_pre_hooks or module._forward_hooks or has_backward_hooks(module))
 
 
 def run_pre_hooks(module: nn.Module, input: Any, wanted: Callable[[Any], bool]) -> Any:

@@ -90,6 +90,43 @@ def test_a_plain_head_compiles_whole():
     compare(head, hidden, lambda x: loss(x, target), lambda z: F.cross_entropy(z, target))
 
 
+@pytest.mark.parametrize("change", ["forward", "backward pre-hook"])
+def test_compiling_skips_nothing_that_was_added_to_a_plain_head(change):
+    head, hidden, target = nn.Linear(WIDTH, VOCAB), torch.randn(9, WIDTH), torch.arange(9)
+    if change == "forward":
+        head.forward = lambda x: 2 * F.linear(x, head.weight, head.bias)
+    else:
+        head.register_full_backward_pre_hook(lambda module, upstream: (2 * upstream[0],))
+    torch.compiler.reset()
+    loss = torch.compile(suregrad.LinearCrossEntropyLoss(head), backend="aot_eager")
+    losses = loss(hidden.requires_grad_(), target), F.cross_entropy(head(hidden), target)
+    assert_same_gradients(*(torch.autograd.grad(x, [hidden, *head.parameters()]) for x in losses))
+
+
+def test_a_head_still_learns_from_a_later_call_under_the_same_autocast():
+    head, hidden = Adapted(), torch.randn(4, WIDTH, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        suregrad.LinearCrossEntropyLoss(head)(hidden, torch.arange(4))
+        head(hidden).sum().backward()
+    assert head.b.weight.grad is not None
+
+
+@pytest.mark.parametrize("thawed", ["weight", "hidden"])
+def test_what_is_thawed_before_backward_changes_no_gradient(thawed):
+    """With square shapes, a checkpoint cannot tell that other tensors were saved."""
+    head, hidden, target = nn.Linear(8, 8, bias=False), torch.randn(8, 8), torch.randn(8, 8)
+    late, trained = (head.weight, hidden) if thawed == "weight" else (hidden, head.weight)
+    late.requires_grad_(False)
+    trained.requires_grad_(True)
+    squares = nn.MSELoss(reduction="sum")
+    (expected,) = torch.autograd.grad(squares(head(hidden), target), trained)
+    loss = suregrad.ChunkedLoss(head, squares, num_chunks=1)(hidden, target)
+    late.requires_grad_(True)
+    loss.backward()
+    assert_close(trained.grad, expected, 1e-6)
+    assert late.grad is None
+
+
 @pytest.mark.parametrize("name", HEADS)
 @pytest.mark.parametrize("shape", [(1,), (3, 7), (2, 2, 16)])
 def test_any_head_and_any_token_count(name, shape):
@@ -183,3 +220,20 @@ def test_the_divisor_of_micro_batches():
     assert suregrad.global_divisor([torch.tensor([1, -100]), torch.tensor([[2, 3, 4]])]) == 4
     with pytest.raises(IndexError, match=r"target\[1\] is -1"):
         suregrad.global_divisor([torch.tensor([1, -1])])
+
+
+def test_the_divisor_gives_one_batchs_mean_to_the_last_digits_of_float64():
+    logits, target = torch.randn(6, 5).double(), torch.tensor([0, 4, -100, 2, 2, 1])
+    shares, classes = torch.rand(6, dtype=torch.float64), torch.rand(5, dtype=torch.float64)
+    divisor = suregrad.global_divisor(
+        target.chunk(2), token_weights=shares.chunk(2), weight=classes
+    )
+    loss = functools.partial(suregrad.cross_entropy, logits, target, classes, token_weight=shares)
+    assert_close(loss(divisor=divisor), loss(), 1e-14)
+
+
+def test_negative_weights_have_no_divisor_unless_they_are_ignored():
+    target, shares = torch.tensor([1, -100, 2]), torch.tensor([-1.0, -2.0, 3.0])
+    assert suregrad.global_divisor([target], token_weights=[shares], shift=1) == 3
+    with pytest.raises(ValueError, match=r"token_weight\[0\] is -1.0. Negative"):
+        suregrad.global_divisor([target], token_weights=[shares])

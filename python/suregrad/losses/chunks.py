@@ -81,7 +81,8 @@ def by_chunks(
                     "place before backward, which reads it again. Change a copy of it instead."
                 )
         pairs = zip(collectors, shared, strict=True)
-        return function(chunk, [x if c is None else _StandIn.apply(c, [x]) for c, x in pairs])
+        stand_ins = [x.detach() if c is None else _StandIn.apply(c, [x]) for c, x in pairs]
+        return function(chunk, stand_ins)
 
     collectors = [_Collector.apply(x) if x.requires_grad else None for x in shared]
     results = [checkpoint(run, chunk, *collectors, use_reentrant=False) for chunk in chunks]

@@ -139,11 +139,15 @@ class Output:
 
     def in_chunks(self) -> tuple[Callable[[Tensor, Sequence[Tensor]], Any], list[Tensor]]:
         """A function of some hidden states and of stand-ins for the parameters, and those."""
-        trained = {name: x for name, x in self._holder.named_parameters() if x.requires_grad}
+        parameters = dict(self._holder.named_parameters())
+        trained = {name: x for name, x in parameters.items() if x.requires_grad}
 
         def call(hidden: Tensor, stand_ins: Sequence[Tensor]) -> Any:
+            given = dict(zip(trained, stand_ins, strict=True))
+            for name, x in parameters.items():
+                if x.requires_grad and name not in given:
+                    given[name] = x.detach()  # thawed since forward, which backward must repeat
             with self._hooks_of_a_chunk():
-                given = dict(zip(trained, stand_ins, strict=True))
                 return torch.func.functional_call(self._holder, given, (hidden,))
 
         return call, list(trained.values())

@@ -99,7 +99,8 @@ def _scored_in_chunks(output: Output, hidden: Tensor, target: Tensor, options: A
     rows, (call, parameters) = _flat_tokens(hidden), output.in_chunks()
     devices = [rows.device] if rows.device.type == "cuda" else []
     with torch.no_grad(), torch.random.fork_rng(devices):
-        probe = call(rows.new_zeros(2, rows.shape[-1]), parameters)
+        # Detached, or autocast might cache copies of them that are cut off from the graph.
+        probe = call(rows.new_zeros(2, rows.shape[-1]), [x.detach() for x in parameters])
     if world.is_dtensor(rows) or world.is_dtensor(probe) or any(map(world.is_dtensor, parameters)):
         raise ValueError(
             "Under tensor parallelism, LinearCrossEntropyLoss takes only a plain linear head. Use "
@@ -116,6 +117,12 @@ def _scored_in_chunks(output: Output, hidden: Tensor, target: Tensor, options: A
         target,
         **options,
     )
+
+
+def _is_bare(head: Any) -> bool:
+    """Whether its call is F.linear and no more, in terms that the compiler can trace."""
+    plain = type(head) is nn.Linear and "forward" not in head.__dict__
+    return plain and torch_private.is_unhooked(head)
 
 
 class LinearCrossEntropyLoss(_WithOptions):
@@ -148,8 +155,7 @@ class LinearCrossEntropyLoss(_WithOptions):
             "divisor": divisor,
         }
         options.update(self._options())
-        bare = type(head) is nn.Linear and torch_private.is_unhooked(head)
-        if torch.compiler.is_compiling() and bare and not world.is_distributed():
+        if torch.compiler.is_compiling() and _is_bare(head) and not world.is_distributed():
             return linear_cross_entropy(
                 hidden, head.weight, target, linear_bias=head.bias, **options
             )
