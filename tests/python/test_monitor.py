@@ -5,7 +5,17 @@ import torch
 import transformers
 
 import suregrad
-from setups import Apply, causal_lm, classifier, mlp, tokens_for, with_lora, zero_nll_backward
+from setups import (
+    Apply,
+    Setup,
+    adamw,
+    causal_lm,
+    classifier,
+    mlp,
+    tokens_for,
+    with_lora,
+    zero_nll_backward,
+)
 from suregrad.integrations.transformers import DoctorCallback
 
 
@@ -59,6 +69,78 @@ def test_a_gap_shorter_than_the_patience_is_forgiven(setup):
             train(setup, 1)
         with zero_nll_backward():
             assert stopped(setup, 3).kind == "zero_gradient"
+
+
+class Inheriting(torch.optim.AdamW):
+    """Once an AdamW has been made, torch runs the hooks around its step as well as this one."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Reevaluating(torch.optim.AdamW):
+    def step(self, closure):
+        closure(), closure()
+        return super().step(closure)
+
+
+def test_a_step_that_calls_its_parents_counts_once(setup):
+    setup = setup._replace(optimizer=Inheriting(setup.model.parameters()))
+    with suregrad.Monitor(setup.model, setup.optimizer), zero_nll_backward():
+        assert stopped(setup, 3).message.startswith("At step 3,")
+    setup.optimizer.param_groups[0]["lr"] = 1e-15
+    with suregrad.Monitor(setup.model, setup.optimizer, every=2):
+        assert stopped(setup, 5).kind == "update_lost"
+
+
+def test_a_step_that_was_wrapped_later_is_still_checked(setup):
+    class Wrapped(torch.optim.AdamW):
+        def step(self):
+            return super().step()
+
+    setup.optimizer.__class__ = Wrapped
+    with suregrad.Monitor(setup.model, setup.optimizer), zero_nll_backward():
+        assert stopped(setup, 3).kind == "zero_gradient"
+
+
+def test_a_step_that_calls_its_closure_again_counts_once(setup):
+    optimizer = Reevaluating(setup.model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        setup.step().backward()
+
+    with suregrad.Monitor(setup.model, optimizer), zero_nll_backward():
+        optimizer.step(closure)
+        optimizer.step(closure)
+        with pytest.raises(suregrad.TrainingError, match="At step 3,"):
+            optimizer.step(closure)
+
+
+def test_a_first_layer_that_is_dropped_now_and_then_only_warns():
+    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+    optimizer, x = torch.optim.AdamW(layers.parameters()), torch.randn(3, 4)
+
+    def drop_at_times():
+        for dropped in (0, 1, 0, 1, 1, 1, 0):
+            optimizer.zero_grad()
+            layers[1](x if dropped else layers[0](x)).sum().backward()
+            optimizer.step()
+
+    with suregrad.Monitor(layers, optimizer), pytest.warns(suregrad.TrainingWarning):
+        drop_at_times()
+
+
+def test_an_idle_expert_that_was_added_later_only_warns():
+    experts = torch.nn.ModuleList([torch.nn.Linear(4, 4)])
+    model, x = torch.nn.ModuleDict({"experts": experts}), torch.randn(3, 4)
+    setup = Setup(model, lambda: experts[0](x).sum(), adamw(model))
+    with suregrad.Monitor(model, setup.optimizer):
+        experts.append(torch.nn.Linear(4, 4))
+        setup.optimizer.add_param_group({"params": experts[1].parameters()})
+        with pytest.warns(suregrad.TrainingWarning, match="experts.1.weight") as caught:
+            train(setup, 5)
+    assert len(caught) == 1
 
 
 def test_updates_that_get_lost(setup):
@@ -128,17 +210,3 @@ def test_the_callback_goes_on_watching(tmp_path):
         run.train()
     assert run.state.global_step == 3
     assert all(x.isfinite().all() for x in run.model.parameters() if x.requires_grad)
-
-
-def test_a_first_layer_that_is_dropped_now_and_then_only_warns():
-    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
-    optimizer, x = torch.optim.AdamW(layers.parameters()), torch.randn(3, 4)
-
-    def drop_at_times():
-        for dropped in (0, 1, 0, 1, 1, 1, 0):
-            optimizer.zero_grad()
-            layers[1](x if dropped else layers[0](x)).sum().backward()
-            optimizer.step()
-
-    with suregrad.Monitor(layers, optimizer), pytest.warns(suregrad.TrainingWarning):
-        drop_at_times()

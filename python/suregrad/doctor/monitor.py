@@ -1,10 +1,12 @@
 """`Monitor`: a light check at each optimizer step, for trouble that starts late."""
 
+import inspect
+import itertools
 import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from suregrad.text import counted
 
 _ROUND = 4  # checks in which every parameter's update is looked at once, in a small model
 _MOST_PROBES = 8
+_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # which calls the hooks
 _DIAGNOSE = "Run suregrad.diagnose on this batch, to find the operation behind it."
 
 
@@ -55,6 +58,15 @@ def _over_shards(parameters: Sequence[Any], sizes: dict[Tensor, float]) -> dict[
             (x, size) for x, size in zip(members, found.tolist(), strict=True) if x in sizes
         )
     return joined
+
+
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """torch also runs the hooks around `super().step()`, once the parent class has an instance."""
+    frame, depth = inspect.currentframe(), 0
+    while frame is not None:
+        depth += frame.f_code is _HOOKED_STEP and frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return depth > 1
 
 
 class Monitor:
@@ -108,7 +120,7 @@ class Monitor:
         message = f"At step {self._steps}, {counted(len(parameters), 'parameter')} {what}"
         return Finding(kind, ERROR, message, fix, names, module=owner_of(names), phase=phase)
 
-    def _stop(self, *findings: Finding) -> None:
+    def _stop(self, *findings: Finding) -> NoReturn:
         self._probes = {}
         raise TrainingError(Report(list(findings), verified={"step": self._checks}))
 
@@ -119,10 +131,11 @@ class Monitor:
             warnings.warn(str(finding), TrainingWarning, stacklevel=2)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if _is_inner_step(optimizer):
+            return None
         self._probes = {}
-        skips = getattr(
-            optimizer, "found_inf", None
-        )  # a GradScaler leaves this to fused optimizers
+        # A GradScaler leaves it to a fused optimizer to skip the step.
+        skips = getattr(optimizer, "found_inf", None)
         if skips is not None and bool(skips):
             return None
         self._steps += 1
@@ -131,10 +144,11 @@ class Monitor:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             return self._check(optimizer)
+        calls = itertools.count()
 
         def checked_closure() -> Any:
             loss = closure()
-            self._check(optimizer, first=not self._probes)
+            self._check(optimizer, first=next(calls) == 0)
             return loss
 
         return (args[0],), {**kwargs, "closure": checked_closure}
@@ -179,11 +193,11 @@ class Monitor:
             if x in idle and (idle[x].is_named_expert or not idle[x].leads or x in self._came_back)
         }
         excused |= {x for x in overdue if alive and self._is_optional(x)}
-        if findings := self._dead_findings([x for x in overdue if x not in excused]):
-            self._stop(*findings)
-        for finding in self._dead_findings(list(excused - self._warned)):
+        if found := self._dead_findings([x for x in overdue if x not in excused]):
+            self._stop(*(finding for _, finding in found))
+        for group, finding in self._dead_findings(list(excused - self._warned)):
             finding.fix = "Nothing, if these batches are not meant to use them."
-            self._warn([self._subject.parameters[x] for x in finding.parameters], finding)
+            self._warn(group, finding)
 
     def _is_optional(self, parameter: Tensor) -> bool:
         """A part that only some inputs use, such as a vision tower, and that has never trained."""
@@ -194,7 +208,7 @@ class Monitor:
         ran = {self._subject.modules[each] for names in around for each in names}
         return branches.is_optional(self._subject, name, ran)
 
-    def _dead_findings(self, parameters: list[Tensor]) -> list[Finding]:
+    def _dead_findings(self, parameters: list[Tensor]) -> list[tuple[list[Tensor], Finding]]:
         kinds = {
             "zero_gradient": (
                 "a gradient of exactly zero",
@@ -205,7 +219,7 @@ class Monitor:
         since = f"for {counted(self._patience, 'check')} in a row."
         fix = f"{_DIAGNOSE} If they are not meant to train, freeze them with requires_grad_(False)."
         return [
-            self._finding(kind, group, f"had had {what} {since}", fix, BACKWARD)
+            (group, self._finding(kind, group, f"had had {what} {since}", fix, BACKWARD))
             for kind, (what, group) in kinds.items()
             if group
         ]
@@ -227,9 +241,9 @@ class Monitor:
         self._probes = {x: updates.Probe(x, groups[x]) for x in chosen if updates.can_probe(x)}
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        probes, self._probes = self._probes, {}
-        if not probes:
+        if not self._probes or _is_inner_step(optimizer):
             return
+        probes, self._probes = self._probes, {}
         with torch.no_grad():
             outcomes = {parameter: probe.outcome() for parameter, probe in probes.items()}
         if spoilt := [x for x, (_, finite) in outcomes.items() if not finite]:
@@ -248,4 +262,6 @@ class Monitor:
         elif most or not self._warned.issuperset(lost):
             what = "had a nonzero gradient, but did not move, weight decay aside."
             finding = self._finding("update_lost", lost, what, updates.advice(lost), OPTIMIZER)
-            self._stop(finding) if most else self._warn(lost, finding)
+            if most:
+                self._stop(finding)
+            self._warn(lost, finding)
