@@ -74,6 +74,22 @@ def test_it_may_go_on_to_its_end(run):
     assert "step 6" in err
 
 
+def test_a_script_that_updates_by_hand_may_go_on_too(run):
+    loop = """
+    del optimizer
+    for step in range(1, 7):
+        F.cross_entropy(model(x), y).backward()
+        for each in model.parameters():
+            each.data -= each.grad
+        model.zero_grad()
+        print("step", step, "watched" * (torch.autograd.backward.__module__ != "torch.autograd"))
+    """
+    status, report, err = run(HEAD, loop, options=["--continue"])
+    assert (status, report["findings"]) == (0, [])
+    assert "step 1 watched" in err
+    assert "step 6 \n" in err
+
+
 def test_a_fault_stops_it_before_step_1(run):
     with zero_nll_backward():
         status, report, err = run(HEAD, LOOP, options=["--continue"])
@@ -196,6 +212,12 @@ def test_selftest_finds_a_fault_of_one_layout_or_size(op, applies, capsys, monke
 def test_selftest_on_a_device_that_is_not_there(device, capsys):
     assert main(["selftest", "--device", device]) == 2
     assert "cannot be used" in capsys.readouterr().err
+
+
+def test_a_crash_of_the_command_is_not_taken_for_a_finding(capsys, monkeypatch):
+    monkeypatch.setattr(selftest, "run", lambda *given: {}["missing"])
+    assert main(["selftest"]) == 2
+    assert "KeyError: 'missing'" in capsys.readouterr().err
 
 
 def test_info(capsys):

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
 from suregrad.cli import bench, doctor, info
@@ -27,5 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (ValueError, TypeError, MemoryError, RuntimeError, OSError) as error:
         print(f"suregrad: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except Exception:  # Python's own status, 1, would say that an error was found
+        traceback.print_exc()
         return 2
     return status

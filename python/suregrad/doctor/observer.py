@@ -69,6 +69,7 @@ class Observer:
         self.on_leaf: Callable[[Tensor], None] = lambda leaf: None
         self.before_step: Callable[[Optimizer], None] = lambda optimizer: None
         self.after_step: Callable[[Optimizer], None] = lambda optimizer: None
+        self.after_backward: Callable[[], None] = lambda: None
         self.after_overflow: Callable[[], None] = lambda: None
 
         self.watch.on_overflow = self._on_overflow
@@ -149,6 +150,7 @@ class Observer:
             for parameter in trainable:
                 if parameter.grad is not None:
                     self.evidence.history(parameter).ended_at_zero = parameter not in alive
+            self.after_backward()
 
     def read_gradients(self, parameters: Sequence[Tensor]) -> set[Tensor]:
         """Notes each one's gradient, and returns those whose gradient is not zero."""

@@ -57,6 +57,7 @@ class _Vigil:
         self._observer.watch.wants = self._wants
         self._observer.before_step = self._before_step
         self._observer.after_step = lambda optimizer: self._end_if(self._has_stepped())
+        self._observer.after_backward = lambda: self._end_if(self.report is not None)
         self._observer.after_overflow = self._after_overflow
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._observer.observing())
@@ -98,7 +99,9 @@ class _Vigil:
                 self._find_optimizers()
             most = _MOST_PASSES * self._steps if self._subject.optimizers else self._steps
             if passes >= most or self._observer.has_failed:
-                raise _Stop
+                if not (self._keep_going and self.conclude().ok):
+                    raise _Stop
+                return False  # a mode cannot be left from within, so that waits for backward
         return self._armed
 
     # ---- When to stop ----------------------------------------------------------------------------
