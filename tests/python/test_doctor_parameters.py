@@ -23,6 +23,12 @@ def test_reentrant_checkpointing_behind_a_frozen_embedding():
     assert "use_reentrant=False" in finding.fix
 
 
+def test_a_parameter_without_elements_has_nothing_to_learn():
+    model = mlp()
+    model.device_marker = nn.Parameter(torch.empty(0))
+    assert suregrad.diagnose(*classifier(model)).findings == []
+
+
 def test_a_detach():
     finding = only_error(classifier(mlp(Apply(lambda x: x.detach()))), "no_gradient")
     assert (finding.parameters, finding.module) == (["0.weight", "0.bias"], "1")

@@ -94,11 +94,13 @@ class _Examination:
         if self._steps.replicas.any(bool(self.report.errors)):
             self.report.unchecked.append("the compiled model: it has an error when run eagerly too")
             return
-        finding = compiled.Comparison(self._steps, self.evidence, self.calls, self._setting).run(
-            locate
-        )
+        if not self.evidence.backward_passes:
+            self.report.unchecked.append("the compiled model: the step does not call backward()")
+            return
+        comparison = compiled.Comparison(self._steps, self.evidence, self.calls, self._setting)
+        if finding := comparison.run(locate):
+            self.report.findings.insert(0, finding)
         self.report.verified["compiled model"] = 1
-        self.report.findings[:0] = [finding] if finding else []
 
 
 def _outcome(steps: Steps, count: int, name: str, setting: Setting, fault: Finding) -> str:

@@ -83,7 +83,7 @@ class ParameterReview:
         held = {x for optimizer in self._subject.optimizers for _, x in grouped(optimizer)}
         bystanders = self._bystanders(held)
         self._leave_unchecked(list(bystanders), "their model has no gradient and no optimizer")
-        trainable = [x for x in self._subject.trainable if x not in bystanders]
+        trainable = [x for x in self._subject.trainable if x.numel() and x not in bystanders]
         dead = [x for x in trainable if not self._is_alive(x)]
         if self._evidence.arrival is not None:
             dead = [x for x in dead if not self._evidence.history(x).had_gradient]
