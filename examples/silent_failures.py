@@ -1,6 +1,7 @@
 """Three failures that people met on real devices, imitated on the CPU and caught by the doctor."""
 
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 import suregrad
 
 
-def show(title: str, model: nn.Module, step) -> None:
+def show(title: str, model: nn.Module, step: Callable[[], Tensor]) -> None:
     print(f"\n==== {title}\n")
     print(suregrad.diagnose(model, step, torch.optim.AdamW(model.parameters())))
 
@@ -37,10 +38,8 @@ class FastCell(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x: Tensor, kernel: Tensor, recurrent_kernel: Tensor, bias: Tensor) -> Tensor:
         a, b, c = (each.detach().numpy() for each in (kernel, recurrent_kernel, bias))
-        ctx.shapes, ctx.hidden = (
-            (a.shape, b.shape),
-            np.tanh(x[0].numpy() @ a + x[1].numpy() @ b + c),
-        )
+        ctx.shapes = a.shape, b.shape
+        ctx.hidden = np.tanh(x[0].numpy() @ a + x[1].numpy() @ b + c)
         return torch.tensor(ctx.hidden)
 
     @staticmethod

@@ -10,17 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import suregrad
-from setups import (
-    Apply,
-    Setup,
-    adamw,
-    causal_lm,
-    classifier,
-    language,
-    mlp,
-    tokens_for,
-    with_lora,
-)
+from setups import Apply, Setup, adamw, causal_lm, classifier, language, mlp, tokens_for, with_lora
 
 SETUPS = {}
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]

@@ -55,7 +55,9 @@ def _show(report: Report, options: argparse.Namespace) -> int:
         text.highlight_regex(r"(?m)^error: \w+", "bold red")
         text.highlight_regex(r"(?m)^warning: \w+", "bold yellow")
         console.print(text)
-    return 0 if report.ok else 1 if report.errors else 2
+    if report.ok:
+        return 0
+    return 1 if report.errors else 2
 
 
 @contextlib.contextmanager
@@ -83,7 +85,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _selftest(options: argparse.Namespace) -> int:
-    names = [options.dtype] if options.dtype else list(selftest.DTYPES)[:-1]
+    names = [options.dtype] if options.dtype else [x for x in selftest.DTYPES if x != "float64"]
     dtypes = [selftest.DTYPES[name] for name in names]
     return _show(selftest.run(usable_device(options.device), dtypes, options.save_to), options)
 

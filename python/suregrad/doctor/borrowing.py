@@ -65,7 +65,7 @@ def _read_by(function: Any, owner: Any, depth: int = 3) -> Iterator[tuple[nn.Mod
     code = getattr(function := inspect.unwrap(function), "__code__", None)
     if code is None or not depth or function in _FAST_PATHS:
         return
-    known = dict(zip(code.co_varnames[:1], [owner], strict=False)) if owner is not None else {}
+    known = dict.fromkeys(code.co_varnames[:1], owner) if owner is not None else {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             known[name] = cell.cell_contents
@@ -82,7 +82,8 @@ def _read_by(function: Any, owner: Any, depth: int = 3) -> Iterator[tuple[nn.Mod
             if not isinstance(holder, nn.Module):
                 holder = _part(holder, name)
             elif name in dict(holder.named_parameters(recurse=False)):
-                yield from [(holder, name)] * (following not in _METADATA)
+                if following not in _METADATA:
+                    yield holder, name
                 break
             elif holder is not owner and name == CALL:
                 yield holder, CALL

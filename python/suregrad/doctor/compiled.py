@@ -13,6 +13,7 @@ from suregrad import torch_private
 from suregrad.doctor import host, scan
 from suregrad.doctor.evidence import Evidence
 from suregrad.doctor.observer import around_backward
+from suregrad.doctor.places import BACKWARD, FORWARD
 from suregrad.doctor.report import ERROR, Finding
 from suregrad.doctor.steps import Setting, Steps
 from suregrad.doctor.subject import owner_of
@@ -42,7 +43,7 @@ Pass = dict[str, _Sketch]  # the loss and the gradients of one backward pass
 
 
 def _sketch(tensor: Tensor | None, size: int, divisor: float) -> _Sketch:
-    positions = np.arange(0, size, max(size // _SAMPLE, 1) | 1)
+    positions = host.spread(size, _SAMPLE)
     if tensor is None or not host.is_readable(tensor):
         return _Sketch(0.0, np.zeros(len(positions)))
     summary, weight = scan.scan(tensor), math.sqrt(size / max(len(positions), 1))
@@ -143,13 +144,13 @@ class Comparison:
     def _finding(self, eager: Pass, compiled: Pass, names: list[str], locate: bool) -> Finding:
         gradients = [name for name in names if name != _LOSS]
         if _LOSS in names:
-            phase, module = "forward", self._first_module_apart() if locate else None
-            losses = (each[_LOSS].sample.sum() for each in (compiled, eager))
-            message = "The compiled model's loss is {:.6g}, but run eagerly it is {:.6g}.".format(
-                *losses
+            phase, module = FORWARD, self._first_module_apart() if locate else None
+            found, right = (each[_LOSS].sample.sum() for each in (compiled, eager))
+            message = (
+                f"The compiled model's loss is {found:.6g}, but run eagerly it is {right:.6g}."
             )
         else:
-            phase, module, last = "backward", owner_of(gradients[-1:]), gradients[-1]
+            phase, module, last = BACKWARD, owner_of(gradients[-1:]), gradients[-1]
             message = (
                 f"The compiled model gives other gradients than the same model run eagerly, for "
                 f"{counted(len(gradients), 'parameter')}. That of {last} has norm "

@@ -4,7 +4,7 @@ import os
 
 from suregrad import torch_private
 from suregrad.doctor import numeric_findings, reproducer, scan
-from suregrad.doctor.evidence import Evidence
+from suregrad.doctor.evidence import UNDETERMINED, Evidence
 from suregrad.doctor.parameter_findings import ParameterReview
 from suregrad.doctor.places import Site
 from suregrad.doctor.reference.rules import Unverifiable
@@ -36,9 +36,7 @@ def of_operations(
         "custom gradient": evidence.functions_checked,
     }
     for (name, reason), calls in evidence.skipped.items():
-        if "undetermined" not in reason or not (
-            evidence.checked[name] or evidence.has_numeric_error
-        ):
+        if reason != UNDETERMINED or not (evidence.checked[name] or evidence.has_numeric_error):
             report.unchecked.append(f"{name} ({counted(calls, 'call')}): {reason}")
     finding, root = found[0] if found and found[0][0].severity == ERROR else (None, None)
     if finding and root and save_to is not None and finding.kind != "no_labels":

@@ -1,7 +1,6 @@
 """`diagnose` and `preflight`: a few real steps under the doctor, undone afterwards."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -72,7 +71,8 @@ class _Examination:
         )
 
     def _take_steps(self, stage: str) -> None:
-        for self.calls in itertools.count(1):
+        while True:
+            self.calls += 1
             self._steps.progress.stage = f"{stage}, step {self.calls}"
             self.observer.watch.locator.optimizing = False
             self._steps.take()
@@ -154,9 +154,10 @@ def diagnose(
             f"step is a {type(step).__name__}, but must be a function, such as lambda: "
             "model(**batch).loss."
         )
-    given = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
+    if not isinstance(optimizer, Sequence):
+        optimizer = [] if optimizer is None else [optimizer]
     with Progress() as progress:
-        runner = Steps(model, step, given, progress)
+        runner = Steps(model, step, optimizer, progress)
         plan = Report(
             sharding.live_findings(model), verified={"parameter": len(list(model.parameters()))}
         )

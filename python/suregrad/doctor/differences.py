@@ -1,5 +1,6 @@
 """Tests the gradient that a custom Function gave against finite differences of its own forward."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -57,7 +58,7 @@ class Prober:
 
     def __init__(
         self, upstream: Sequence[Array], outputs: Sequence[Array], dtypes: set[torch.dtype]
-    ):
+    ) -> None:
         self._upstream, self._centre = upstream, self._weighted(upstream, outputs)
         self._epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
         self._bytes = 2 if self._epsilon > 1e-5 else 4
@@ -125,7 +126,7 @@ class Prober:
         for direction in directions:
             try:
                 shift = direction * size
-                found = self._along(lambda h, d=shift: self._slope(forward, x, gradient, d, h))  # type: ignore[misc]
+                found = self._along(functools.partial(self._slope, forward, x, gradient, shift))
             except Unverifiable as doubt:
                 doubts.append(doubt)
             else:

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from suregrad.doctor.places import Place, Site
 from suregrad.doctor.provenance import NonFinite, Zeros
 
+LOSS, GRADIENTS, WEIGHTS = "the loss", "the gradients", "the weights"
+# Why a call was skipped, when it says nothing against the operation.
+UNDETERMINED = "its inputs leave its result undetermined"
+
 
 @dataclass
 class Fault:
@@ -25,7 +29,7 @@ class Arrival(NamedTuple):
     """A NaN or an infinity where it does harm."""
 
     origin: NonFinite | None
-    reached: str  # "the loss", "the gradients" or "the weights"
+    reached: str  # LOSS, GRADIENTS or WEIGHTS
     parameters: list[Tensor]
 
 

@@ -16,7 +16,7 @@ from suregrad import torch_private
 from suregrad.doctor import differences, host, places, reproducer, scan
 from suregrad.doctor.host import Array
 from suregrad.doctor.places import BACKWARD, Place, Site
-from suregrad.doctor.provenance import Step
+from suregrad.doctor.provenance import Reading
 from suregrad.doctor.reference import meta
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.state import Randomness
@@ -120,10 +120,10 @@ class _Call:
     def after_forward(self, args: Sequence[Any], result: Any) -> None:
         outputs = result if isinstance(result, tuple) else (result,)
         inputs = [each for each in args if isinstance(each, Tensor)]
-        step = Step(inputs, functools.cache(lambda: self._site(self._place.phase)))
+        reading = Reading(inputs, functools.cache(lambda: self._site(self._place.phase)))
         for output in outputs:
             if isinstance(output, Tensor) and not any(output is each for each in inputs):
-                self._watch.provenance.observe_boundary(step, output)
+                self._watch.provenance.observe_boundary(reading, output)
         self._stayed_local()
         if self.recording:
             self.recording.outputs = [host.copy(x) if _is_float(x) else None for x in outputs]
@@ -140,10 +140,10 @@ class _Call:
         edges = [node for node, _ in torch_private.running_node().next_functions]
         site = functools.cache(lambda: self._site(BACKWARD))
         with torch_private.unobserved():
-            step = Step([*(x for x in upstream if x is not None), *self._parameters], site)
+            reading = Reading([*(x for x in upstream if x is not None), *self._parameters], site)
             for gradient, edge in zip(gradients, edges, strict=True):
                 if gradient is not None:
-                    self._watch.provenance.observe_boundary(step, gradient)
+                    self._watch.provenance.observe_boundary(reading, gradient)
                 elif edge is not None:
                     for leaf in places.leaves_from([edge]):
                         self._watch.evidence.history(leaf).dropped_by = site()

@@ -119,6 +119,11 @@ def values(tensor: Tensor) -> Array:
         return widen(raw(tensor), tensor.dtype)
 
 
+def spread(length: int, wanted: int) -> Array:
+    """About so many positions over a whole range, at a stride that rows are unlikely to share."""
+    return np.arange(0, length, max(length // wanted, 1) | 1)
+
+
 def take(tensor: Tensor, positions: Array) -> Array:
     """The values at positions in row-major order. Only those leave the device."""
     if not tensor.is_cpu:

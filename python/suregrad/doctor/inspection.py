@@ -66,9 +66,8 @@ class _Inspection:
         ):
             self.compared += 1
             return other
-        self.skipped[
-            "not compared, as the other checkpoint has none of that name and shape"
-        ].append(name)
+        why = "not compared, as the other checkpoint has none of that name and shape"
+        self.skipped[why].append(name)
         return None
 
     def examine(self, name: str) -> None:

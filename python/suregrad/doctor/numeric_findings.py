@@ -25,8 +25,7 @@ _FUNCTION_FIX = (
 
 def located(subject: Subject, site: Site, blame_function: bool = True) -> dict[str, Any]:
     """The fields of a Finding that say where a call was."""
-    names = (subject.name_of(module) for module in site.place.modules)
-    module = next((name for name in names if name is not None), None)
+    module = subject.first_name(site.place.modules)
     if module is None and site.place.phase == OPTIMIZER:
         module = owner_of(subject.names_of(site.parameters))
     return {
@@ -55,9 +54,8 @@ def _wrong_result(subject: Subject, fault: Fault) -> Finding:
     message = f"{site.op} {fault.description}."
     message += f" {fault.calls} of its calls were wrong." if fault.calls > 1 else ""
     fix = _FUNCTION_FIX if site.op == site.place.function else _KERNEL_FIX
-    fix = (
-        fix if fault.certain else f"Nothing, if the Function is meant to do that. Otherwise: {fix}"
-    )
+    if not fault.certain:
+        fix = f"Nothing, if the Function is meant to do that. Otherwise: {fix}"
     severity, where = ERROR if fault.certain else WARNING, located(subject, site, False)
     return Finding("wrong_result", severity, message, fix, _affected(subject, site), **where)
 
@@ -146,17 +144,12 @@ def find(subject: Subject, evidence: Evidence) -> list[tuple[Finding, Site | Non
         assert evidence.unlabelled is not None
         found.append((_no_labels(subject, evidence.unlabelled), evidence.unlabelled))
     found.sort(key=lambda pair: (pair[0].severity != ERROR, pair[1].order if pair[1] else 0))
-    if arrival is not None:
-        first, site = found[0] if found else (None, None)
-        if (
-            first
-            and site
-            and first.severity == ERROR
-            and (origin is None or site.order <= origin.order)
-        ):
-            first.message += f" Later, NaN or Inf reached {arrival.reached}." * (
-                first.kind != "no_labels"
-            )
-        else:
-            found.insert(0, (_non_finite(subject, evidence, arrival), origin))
+    if arrival is None:
+        return found
+    first, site = found[0] if found else (None, None)
+    came_first = site is not None and (origin is None or site.order <= origin.order)
+    if first is None or first.severity != ERROR or not came_first:
+        found.insert(0, (_non_finite(subject, evidence, arrival), origin))
+    elif first.kind != "no_labels":
+        first.message += f" Later, NaN or Inf reached {arrival.reached}."
     return found

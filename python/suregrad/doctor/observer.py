@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 from suregrad import torch_private
 from suregrad.distributed import fsdp
 from suregrad.doctor import host, places, scan, updates
-from suregrad.doctor.evidence import Arrival
+from suregrad.doctor.evidence import GRADIENTS, LOSS, WEIGHTS, Arrival
 from suregrad.doctor.functions import FunctionWatch
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.subject import Subject, grouped
@@ -58,6 +58,10 @@ def _materializing_unwatched(kind: Any) -> contextlib.AbstractContextManager[Any
             original(*args, **kwargs)
 
     return patched(kind, "materialize", materialize)
+
+
+def _is_spoilt(tensor: Tensor) -> bool:
+    return scan.is_scannable(tensor) and not scan.scan(tensor).finite
 
 
 class Observer:
@@ -125,8 +129,8 @@ class Observer:
                 return
             self._overflowed = False
             for loss in losses:
-                if scan.is_scannable(local := host.local(loss)) and not scan.scan(local).finite:
-                    self._arrive("the loss", [loss], [])
+                if _is_spoilt(host.local(loss)):
+                    self._arrive(LOSS, [loss], [])
         if losses and not any(loss.requires_grad for loss in losses):
             raise LossWithoutGradient("The loss does not depend on any trainable parameter.")
 
@@ -134,9 +138,8 @@ class Observer:
         name, watch = node.name(), self.watch
 
         def after(gradients: Sequence[Any], upstream: Sequence[Any]) -> None:
-            watch.evidence.skipped[
-                name, "it is written in C++; only NaNs and zeros were followed"
-            ] += 1
+            reason = "it is written in C++; only NaNs and zeros were followed"
+            watch.evidence.skipped[name, reason] += 1
             watch.observe_boundary(name, watch.locator.place_of(node), upstream, gradients)
             handle.remove()
 
@@ -160,7 +163,7 @@ class Observer:
                 x: scan.scan(grad) for x, grad in present.items() if scan.is_scannable(grad)
             }
             if spoilt := [x for x, summary in summaries.items() if not summary.finite]:
-                self._arrive("the gradients", [present[x] for x in spoilt], spoilt)
+                self._arrive(GRADIENTS, [present[x] for x in spoilt], spoilt)
             alive = set()
             for parameter, gradient in present.items():
                 history, summary = self.evidence.history(parameter), summaries.get(parameter)
@@ -181,7 +184,7 @@ class Observer:
     def has_failed(self) -> bool:
         """Between micro-batches, an Inf in the gradients may yet be a GradScaler's to handle."""
         evidence = self.evidence
-        pending = evidence.arrival and evidence.arrival.reached == "the gradients"
+        pending = evidence.arrival and evidence.arrival.reached == GRADIENTS
         if pending and not self._stepped_spoilt and evidence.overflows < MOST_OVERFLOWS:
             return any(fault.certain for fault in evidence.faults.values())
         return evidence.has_numeric_error
@@ -191,7 +194,7 @@ class Observer:
         evidence = self.evidence
         evidence.overflows += not self._overflowed
         self._overflowed = True
-        in_gradients = evidence.arrival and evidence.arrival.reached == "the gradients"
+        in_gradients = evidence.arrival and evidence.arrival.reached == GRADIENTS
         if in_gradients and evidence.overflows < MOST_OVERFLOWS and not evidence.faults:
             evidence.arrival = None
         self.after_overflow()
@@ -210,13 +213,12 @@ class Observer:
         alive = self.read_gradients([parameter for _, parameter in members])
         self._stepped_spoilt = self.evidence.arrival is not None
         self.before_step(optimizer)
+        has_closure = len(args) > 1 or bool(kwargs)  # which makes the gradients later
         with torch_private.unobserved():
             for group, parameter in members:
                 if parameter in alive and updates.can_probe(parameter):
                     self._probes[parameter] = updates.Probe(parameter, group)
-                elif (
-                    parameter in waiting and parameter not in alive and len(args) < 2 and not kwargs
-                ):
+                elif parameter in waiting and parameter not in alive and not has_closure:
                     history = self.evidence.history(parameter)
                     replaced = history.ended_at_zero and parameter.grad is not None
                     history.unmoved_because = updates.REPLACED if replaced else updates.CLEARED
@@ -236,11 +238,9 @@ class Observer:
                     )
                     history.rate = probe.rate
             weights = {x: host.local(x) for x in members if x.grad is not None}
-            spoilt = [
-                x for x, w in weights.items() if scan.is_scannable(w) and not scan.scan(w).finite
-            ]
-            if spoilt := [x for x in spoilt if self.watch.provenance.non_finite_in(weights[x])]:
-                self._arrive("the weights", spoilt, spoilt)
+            is_marked = self.watch.provenance.non_finite_in
+            if spoilt := [x for x, w in weights.items() if is_marked(w) and _is_spoilt(w)]:
+                self._arrive(WEIGHTS, spoilt, spoilt)
         self._probes = {}
         self._awaiting_step -= set(members)
         self.evidence.overflows = 0

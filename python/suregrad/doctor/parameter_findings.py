@@ -16,6 +16,48 @@ from suregrad.doctor.subject import Subject, grouped, owner_of
 from suregrad.text import counted, listed
 
 _FREEZE = "If that is meant, freeze them with requires_grad_(False)."
+# What to say of parameters without a gradient, and the fix.
+_WHY_MISSING = {
+    "checkpoint": (
+        "no gradient, because they are inside a reentrant checkpoint none of whose inputs "
+        "requires grad, as behind a frozen embedding.",
+        "Pass use_reentrant=False to checkpoint(); in transformers, "
+        'gradient_checkpointing_kwargs={"use_reentrant": False}. Or call '
+        "model.enable_input_require_grads().",
+    ),
+    "no_grad": (
+        "no gradient, because they are used only while gradients are off.",
+        f"Take their use out of torch.no_grad() or inference_mode(). {_FREEZE}",
+    ),
+    "cut": (
+        "no gradient, although forward uses them. What they compute does not reach the loss.",
+        "Look for .data, .item(), torch.tensor(...), an integer dtype or an unused "
+        f"output. {_FREEZE}",
+    ),
+    "unused": (
+        "no gradient, because forward never uses them.",
+        f"Use them in forward. {_FREEZE}",
+    ),
+    "optional": (
+        "no gradient, because this batch does not use them.",
+        f"Nothing, if other batches do. {_FREEZE}",
+    ),
+}
+
+
+def _why_unmoved(why: str, parameters: list[Tensor], rate: float | None) -> tuple[str, str]:
+    if why == updates.CLEARED:
+        return (
+            "their gradient was cleared between backward and the optimizer's step.",
+            "Call zero_grad() before backward or after the step, and check the clipping.",
+        )
+    if why == updates.UNSTEPPED:
+        return (
+            "they have a gradient, but optimizer.step() never ran.",
+            "A step that returns None must call optimizer.step() itself. Or return the loss.",
+        )
+    what = f"a nonzero gradient left them unmoved, weight decay aside (learning rate {rate})."
+    return what, updates.advice(parameters)
 
 
 def _grouped_by(pairs: Iterable[tuple[Hashable, Tensor]]) -> dict[Any, list[Tensor]]:
@@ -132,33 +174,6 @@ class ParameterReview:
         return "optional" if optional else "unused"
 
     def _review_missing(self, parameters: list[Tensor]) -> None:
-        explanations = {
-            "checkpoint": (
-                "no gradient, because they are inside a reentrant checkpoint none of whose inputs "
-                "requires grad, as behind a frozen embedding.",
-                "Pass use_reentrant=False to checkpoint(); in transformers, "
-                'gradient_checkpointing_kwargs={"use_reentrant": False}. Or call '
-                "model.enable_input_require_grads().",
-            ),
-            "no_grad": (
-                "no gradient, because they are used only while gradients are off.",
-                f"Take their use out of torch.no_grad() or inference_mode(). {_FREEZE}",
-            ),
-            "cut": (
-                "no gradient, although forward uses them. What they compute does not reach "
-                "the loss.",
-                "Look for .data, .item(), torch.tensor(...), an integer dtype or an unused "
-                f"output. {_FREEZE}",
-            ),
-            "unused": (
-                "no gradient, because forward never uses them.",
-                f"Use them in forward. {_FREEZE}",
-            ),
-            "optional": (
-                "no gradient, because this batch does not use them.",
-                f"Nothing, if other batches do. {_FREEZE}",
-            ),
-        }
         for why, group in _grouped_by((self._why_missing(x), x) for x in parameters).items():
             if why == "cut" and self._root is not None and self._evidence.faults:
                 self._blame_root(group, "no gradient")
@@ -170,7 +185,7 @@ class ParameterReview:
                 used_at = self._evidence.history(group[0]).used_at
                 source = places.describe_lines(used_at) if used_at else []
                 severity = WARNING if why == "optional" else ERROR
-                self._add("no_gradient", group, *explanations[why], severity, source=source)
+                self._add("no_gradient", group, *_WHY_MISSING[why], severity, source=source)
 
     def _waiting(self, parameters: list[Tensor]) -> set[Tensor]:
         """Those whose gradient is zero only because of a zero parameter that will move (LoRA)."""
@@ -209,13 +224,8 @@ class ParameterReview:
             )
             if zeros is not None:
                 what += f" The zeros come from {caller(zeros.site).rstrip(',')}."
-            self._add(
-                "zero_gradient",
-                group,
-                what,
-                fix,
-                **located(self._subject, zeros.site) if zeros else {},
-            )
+            where = located(self._subject, zeros.site) if zeros else {}
+            self._add("zero_gradient", group, what, fix, **where)
 
     # ---- Optimizers ------------------------------------------------------------------------------
 
@@ -238,14 +248,17 @@ class ParameterReview:
             for x in held
             if x.requires_grad and subject.name_of(x) is None and not history(x).had_gradient
         ]
-        what = f"The optimizer holds {counted(len(stale), 'tensor')} that the model no longer has."
+        of_stale = (
+            f"The optimizer holds {counted(len(stale), 'tensor')} that the model no longer has."
+        )
         fix = "Build the optimizer after the last change to the model's layers, dtype or wrapping."
         if missing:
-            what = f"in no group of the optimizer, so never updated. {what * bool(stale)}".strip()
+            what = "in no group of the optimizer, so never updated."
+            what += f" {of_stale}" if stale else ""
             self._add("not_in_optimizer", missing, what, f"{fix} {_FREEZE}", phase=OPTIMIZER)
         elif stale:
             self._report.findings.append(
-                Finding("not_in_optimizer", ERROR, what, fix, phase=OPTIMIZER)
+                Finding("not_in_optimizer", ERROR, of_stale, fix, phase=OPTIMIZER)
             )
 
     def _review_strangers(self, held: set[Tensor]) -> None:
@@ -259,10 +272,7 @@ class ParameterReview:
             if (place := history.used_at) is not None and x in evidence.leaves
             if x not in held and subject.name_of(x) is None and x.grad is not None
         ]
-        owners = [
-            next((name for name in map(subject.name_of, place.modules) if name is not None), None)
-            for _, place in strangers
-        ]
+        owners = [subject.first_name(place.modules) for _, place in strangers]
         for inside in (True, False):
             group = [at for at, owner in enumerate(owners) if (owner is not None) == inside]
             if not group:
@@ -307,20 +317,5 @@ class ParameterReview:
         lost = sum(x.numel() for group in groups.values() for x in group)
         severity = ERROR if 2 * lost > sum(x.numel() for x in parameters) else WARNING
         for why, group in groups.items():
-            what, fix = {
-                updates.ROUNDED: (
-                    "a nonzero gradient left them unmoved, weight decay aside (learning rate "
-                    f"{history(group[0]).rate}).",
-                    updates.advice(group),
-                ),
-                updates.CLEARED: (
-                    "their gradient was cleared between backward and the optimizer's step.",
-                    "Call zero_grad() before backward or after the step, and check the clipping.",
-                ),
-                updates.UNSTEPPED: (
-                    "they have a gradient, but optimizer.step() never ran.",
-                    "A step that returns None must call optimizer.step() itself. Or return "
-                    "the loss.",
-                ),
-            }[why]
+            what, fix = _why_unmoved(why, group, history(group[0]).rate)
             self._add("update_lost", group, what, fix, severity, phase=OPTIMIZER)

@@ -16,6 +16,7 @@ from suregrad import torch_private
 from suregrad.distributed import fsdp, world
 from suregrad.doctor import host, scan
 from suregrad.doctor.evidence import Evidence
+from suregrad.doctor.places import BACKWARD
 from suregrad.doctor.report import ERROR, Finding, Report
 from suregrad.doctor.state import live_instances
 from suregrad.doctor.subject import Subject, owner_of
@@ -36,12 +37,15 @@ _FIXES = {
     ),
 }
 
+# By "weights" or "gradients", and the parameter's name: `_copies` and `_fingerprint`.
+_Notes = dict[tuple[str, str], tuple[Hashable, Any]]
+
 
 def _fingerprint(tensor: Tensor | None) -> tuple[float, float]:
     """The norm, and a signed sum of a sample that has about that size."""
     if tensor is None or not host.is_readable(tensor := host.local(tensor)) or not tensor.numel():
         return 0.0, 0.0
-    positions = np.arange(0, tensor.numel(), max(tensor.numel() // _SAMPLE, 1) | 1)
+    positions = host.spread(tensor.numel(), _SAMPLE)
     signs = np.random.default_rng(0).standard_normal(len(positions))
     summary = scan.scan(tensor)
     return summary.norm if summary.finite else math.nan, float(host.take(tensor, positions) @ signs)
@@ -52,11 +56,27 @@ def _differ(prints: list[tuple[float, float]]) -> bool:
     return bool((np.ptp(prints, axis=0) > _TOLERANCE * max(norm for norm, _ in prints)).any())
 
 
+def _disagreements(ranks: list[_Notes], explained: set[str]) -> Iterator[Finding]:
+    prints = defaultdict(list)
+    for notes in ranks:
+        for (what, name), (copies, found) in notes.items():
+            prints[what, name, copies].append(found)
+    apart = dict.fromkeys(key[:2] for key, found in prints.items() if _differ(found))
+    for what, fix in _FIXES.items():
+        if names := [name for kind, name in apart if kind == what and name not in explained]:
+            message = f"{counted(len(names), 'parameter')}: replicas hold different {what}."
+            phase = BACKWARD if what == "gradients" else None
+            yield Finding(
+                "ranks_disagree", ERROR, message, fix, names, module=owner_of(names), phase=phase
+            )
+
+
 class Replicas:
     """Notes are taken on each rank alone. `any`, `join_shards` and `conclude` are collective."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._notes = model, dict[tuple[str, str], tuple[Hashable, Any]]()
+        self._model = model
+        self._notes: _Notes = {}
         self._wrappers: list[Any] = []
         self._units = fsdp.owners_of(model.modules())
         self.exist = world.is_distributed() and dist.get_world_size() > 1
@@ -139,31 +159,9 @@ class Replicas:
             report.findings += [
                 dataclasses.replace(x, message=f"On rank {rank}: {x.message}") for x in new
             ]
-        prints = defaultdict(list)
-        for notes, _ in everyone:
-            for key, (copies, found) in notes.items():
-                prints[key, copies].append(found)
         explained = {
             x for each in report.errors if each.kind == "bad_sharding" for x in each.parameters
         }
-        for what, fix in _FIXES.items():
-            apart = (
-                name
-                for ((kind, name), _), found in prints.items()
-                if kind == what and _differ(found)
-            )
-            if names := [name for name in dict.fromkeys(apart) if name not in explained]:
-                message = f"{counted(len(names), 'parameter')}: replicas hold different {what}."
-                phase = "backward" if what == "gradients" else None
-                finding = Finding(
-                    "ranks_disagree",
-                    ERROR,
-                    message,
-                    fix,
-                    names,
-                    module=owner_of(names),
-                    phase=phase,
-                )
-                report.findings.append(finding)
+        report.findings += _disagreements([each for each, _ in everyone], explained)
         report.findings.sort(key=lambda x: (x.severity != ERROR, x.kind in _CONSEQUENCES))
         report.verified["rank"] = len(everyone)

@@ -106,9 +106,8 @@ class OperationCapture:
         number, position, right, tolerance = mismatch.witness
         result = f"results[{number if mismatch.item is None else mismatch.item}]"
         if number < 0:
-            result = f"args[{written(number)}]" + (
-                "" if mismatch.item is None else f"[{mismatch.item}]"
-            )
+            item = "" if mismatch.item is None else f"[{mismatch.item}]"
+            result = f"args[{written(number)}]{item}"
         return (
             f"found = float(torch.as_tensor({result}).cpu()[{tuple(position)!r}])\n"
             f"expected, tolerance = {right!r}, {tolerance!r}  # from float64\n"

@@ -181,8 +181,8 @@ class _Vigil:
         self.report.verified["compiled step"] = self._compiled_steps
         if names := self._subject.names_of(spoilt):
             message = f"Run eagerly the model was healthy, but compiled it has {what}."
-            where = {"module": owner_of(names), "phase": phase}
-            finding = Finding("compile_mismatch", ERROR, message, compiled.FIX, names, **where)  # type: ignore[arg-type]
+            finding = Finding("compile_mismatch", ERROR, message, compiled.FIX, names, phase=phase)
+            finding.module = owner_of(names)
             self.report.findings.insert(0, finding)
 
 

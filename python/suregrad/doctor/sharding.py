@@ -151,12 +151,9 @@ def _bad_names(model: nn.Module, units: list[Unit]) -> tuple[list[_Problem], lis
                     continue
                 name = nearest[0]
             if (module := modules[name]) in seen:
-                again = f"{name} is in the plan twice" + f", once as {seen[module]}" * (
-                    seen[module] != name
-                )
-                problems.append(
-                    _Problem(f"{again}. FSDP shards a module only once.", (), module=name)
-                )
+                alias = f", once as {seen[module]}" if seen[module] != name else ""
+                message = f"{name} is in the plan twice{alias}. FSDP shards a module only once."
+                problems.append(_Problem(message, (), module=name))
             elif type(module).forward is nn.Module.forward:
                 message = (
                     f"{name} is a {type(module).__name__} with no forward, so it would never be "
@@ -166,7 +163,8 @@ def _bad_names(model: nn.Module, units: list[Unit]) -> tuple[list[_Problem], lis
             else:
                 seen[module] = name
                 kept.append(name)
-        mended += [tuple(kept)] * bool(kept)
+        if kept:
+            mended.append(tuple(kept))
     return problems, mended
 
 
@@ -220,8 +218,7 @@ def _broken_ties(model: nn.Module) -> Iterator[Finding]:
             both = [_joined(names[x], "weight") for x in pair]
             message = (
                 f"The config ties {both[0]} and {both[1]}, but they are two tensors now. They "
-                "would "
-                "train apart, and a saved model would lose one of them."
+                "would train apart, and a saved model would lose one of them."
             )
             fix = (
                 "Call model.tie_weights() after to_empty() or parallelize_module(), and keep both "
@@ -254,8 +251,7 @@ def live_findings(model: nn.Module) -> list[Finding]:
     if loose:
         message = (
             f"{counted(len(loose), 'trainable parameter')}: in no FSDP unit, so their gradients "
-            "are "
-            "never reduced and each rank trains its own copy."
+            "are never reduced and each rank trains its own copy."
         )
         earlier.append(
             _Problem(message, (), loose, owner_of(loose), " Add no parameter after that.")

@@ -67,9 +67,9 @@ class Subject:
             if self._names.setdefault(id(module), name) == name:
                 self.modules[name] = module
         for name, parameter in model.named_parameters(prefix=prefix):
-            self.add_parameter(name, fsdp.sharded_twin(parameter))
+            self._add_parameter(name, fsdp.sharded_twin(parameter))
 
-    def add_parameter(self, name: str, parameter: Tensor) -> None:
+    def _add_parameter(self, name: str, parameter: Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
             self.parameters[name] = parameter
             with torch_private.unobserved():
@@ -78,7 +78,7 @@ class Subject:
     def add_unnamed(self, tensor: Tensor) -> None:
         """For a tensor that is trained beside the model, such as a temperature."""
         if self.name_of(tensor) is None:
-            self.add_parameter(f"tensor{len(self.parameters)}", tensor)
+            self._add_parameter(f"tensor{len(self.parameters)}", tensor)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
@@ -90,6 +90,10 @@ class Subject:
 
     def name_of(self, part: nn.Module | Tensor | None) -> str | None:
         return self._names.get(id(part))
+
+    def first_name(self, modules: Iterable[nn.Module]) -> str | None:
+        """Of the first of them that is part of a model."""
+        return next((name for name in map(self.name_of, modules) if name is not None), None)
 
     def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
         """In the model's order."""

@@ -19,13 +19,8 @@ NOISE = 1e-5
 _SAMPLE, _ENOUGH = 1024, 64
 
 
-def _spread(length: int) -> Array:
-    """Positions over a whole range, at a stride that no row length is likely to share."""
-    return np.arange(0, length, max(length // _SAMPLE, 1) | 1)
-
-
 def _live_positions(gradient: Tensor) -> Array:
-    positions = _spread(gradient.numel())
+    positions = host.spread(gradient.numel(), _SAMPLE)
     live: Array = positions[host.take(gradient, positions) != 0]
     if len(live) >= min(_ENOUGH, len(positions)):
         return live
@@ -34,17 +29,17 @@ def _live_positions(gradient: Tensor) -> Array:
         live = np.flatnonzero(host.raw(gradient) != 0)
     else:
         live = host.values(gradient.detach().reshape(-1).ne(0).nonzero()).reshape(-1)
-    return live[_spread(len(live))]
+    return live[host.spread(len(live), _SAMPLE)]
 
 
-def rate_of(group: dict[str, Any]) -> float | None:
+def _rate_of(group: dict[str, Any]) -> float | None:
     rate = group.get("lr")
     return None if rate is None else float(rate)
 
 
 def is_rate_low(group: dict[str, Any]) -> bool:
     """During a warm-up, or late in a decay, updates may be meant to vanish."""
-    rate = rate_of(group)
+    rate = _rate_of(group)
     return rate is not None and (rate == 0 or rate < 0.5 * float(group.get("initial_lr", 0)))
 
 
@@ -57,9 +52,8 @@ class Probe:
         gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
         self._positions = _live_positions(host.local(gradient))
         self._before = self._read()
-        decay = group.get("weight_decay")
-        self._decay = (rate_of(group) or 0.0) * float(decay if decay is not None else 0.0)
-        self.rate, self.rate_low = rate_of(group), is_rate_low(group)
+        self.rate, self.rate_low = _rate_of(group), is_rate_low(group)
+        self._decay = (self.rate or 0.0) * float(group.get("weight_decay") or 0.0)
 
     def _read(self) -> Array:
         return host.take(host.local(self._parameter), self._positions)
@@ -83,8 +77,7 @@ def advice(parameters: list[Tensor]) -> str:
     if any(parameter.element_size() < 4 for parameter in parameters):
         return (
             "The updates are too small for 16-bit weights to show. Keep these parameters in "
-            "float32 "
-            "and use torch.autocast, or use an optimizer with master weights or stochastic "
+            "float32 and use torch.autocast, or use an optimizer with master weights or stochastic "
             "rounding."
         )
     return (

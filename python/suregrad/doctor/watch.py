@@ -11,10 +11,10 @@ from torch import Tensor
 from suregrad import torch_private
 from suregrad.distributed import fsdp
 from suregrad.doctor import host, places, reproducer
-from suregrad.doctor.evidence import Evidence
+from suregrad.doctor.evidence import UNDETERMINED, Evidence
 from suregrad.doctor.places import BACKWARD, FORWARD, OPTIMIZER, Locator, Place, Site
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.provenance import Provenance, Step
+from suregrad.doctor.provenance import Provenance, Reading
 from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.check import Checker, Verdict
 from suregrad.doctor.reference.operations import Description
@@ -64,10 +64,10 @@ class Watch(torch_private.DispatchMode):
     def observe_boundary(self, name: str, place: Place, given: Any, made: Any) -> None:
         """Follows what a kernel made out of the dispatcher's sight."""
         inputs = _tensors(given)
-        step = Step(inputs, functools.cache(lambda: self.site(name, place, inputs)))
+        reading = Reading(inputs, functools.cache(lambda: self.site(name, place, inputs)))
         with torch_private.unobserved():
             for output in _tensors(made):
-                self.provenance.observe_boundary(step, output)
+                self.provenance.observe_boundary(reading, output)
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -144,7 +144,7 @@ class Watch(torch_private.DispatchMode):
                 if parameter is not None and parameter not in self._read:
                     self._read.add(parameter)
                     reader = functools.partial(self.site, str(operation), place, inputs)
-                    self.provenance.observe_parameter(Step(inputs, reader), parameter)
+                    self.provenance.observe_parameter(Reading(inputs, reader), parameter)
             finish = self._checker.begin(operation, given)
             capture = reproducer.OperationCapture(operation, given) if self.capture else None
         if not about.is_view:
@@ -162,7 +162,7 @@ class Watch(torch_private.DispatchMode):
             verdict = finish(result)
             at_fault = verdict.mismatch is not None
             self._record(str(operation), verdict, site)
-            self._follow(about, given, result, Step(inputs, site, given.args, at_fault))
+            self._follow(about, given, result, Reading(inputs, site, given.args, at_fault))
             self._note_result(about, given, result, site)
         self._progress.tick(f"{place.phase}, {self.evidence.checked.total():,} operations")
         return result
@@ -183,15 +183,15 @@ class Watch(torch_private.DispatchMode):
         elif verdict.compared or mismatch:
             self.evidence.checked[name] += 1
         elif verdict.undetermined:
-            self.evidence.skipped[name, "its inputs leave its result undetermined"] += 1
+            self.evidence.skipped[name, UNDETERMINED] += 1
 
-    def _follow(self, about: Description, given: Arguments, result: Any, step: Step) -> None:
+    def _follow(self, about: Description, given: Arguments, result: Any, reading: Reading) -> None:
         written = [tensor for key, tensor in given.tensors() if key in about.written]
         outputs = {id(each): each for each in (*written, *_tensors(result))}
         if about.rule is not None and about.rule.fills:
-            step = step._replace(inputs=[x for key, x in given.tensors() if key != 0])
+            reading = reading._replace(inputs=[x for key, x in given.tensors() if key != 0])
         elif about.name == "copy":
-            step = step._replace(inputs=step.inputs[1:])
+            reading = reading._replace(inputs=reading.inputs[1:])
         lists = [each for each in (*given.args, result) if isinstance(each, list)]
         shared = [each for each in given.args if isinstance(each, Tensor)]
         items = (
@@ -200,10 +200,10 @@ class Watch(torch_private.DispatchMode):
             else {}
         )
         for key, output in outputs.items():
-            own = step
+            own = reading
             if key in items:
                 mine = [each[items[key]] for each in lists if each and each is not result]
-                own = step._replace(inputs=_tensors([mine, shared]))
+                own = reading._replace(inputs=_tensors([mine, shared]))
             self.provenance.observe(own, output, in_place=any(output is x for x in written))
 
     def _note_result(

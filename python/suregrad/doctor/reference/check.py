@@ -142,9 +142,8 @@ class _Call:
         return sampling.Cost(split, shapes)
 
     def expect(self, results: Sequence[Any], generator: np.random.Generator) -> Iterator[_Expected]:
-        tensors = [x for _, x in self.given.tensors()] + [
-            x for x in results if isinstance(x, Tensor)
-        ]
+        tensors = [x for _, x in self.given.tensors()]
+        tensors += [x for x in results if isinstance(x, Tensor)]
         for tensor in tensors:
             if not host.is_readable(tensor):
                 raise Unverifiable(f"it has a tensor that cannot be read ({_kind(tensor)})")
@@ -211,9 +210,8 @@ def _kind(tensor: Tensor) -> str:
 def _items(operation: Any, given: Arguments) -> list[Arguments]:
     """A foreach operation's arguments for each position of its lists."""
     args = list(given.args)
-    if torch_private.schema(operation).arguments[len(args) - 1].name == "scalars" and isinstance(
-        args[-1], Tensor
-    ):
+    last = torch_private.schema(operation).arguments[len(args) - 1]
+    if last.name == "scalars" and isinstance(args[-1], Tensor):
         args[-1] = host.values(args[-1]).tolist()
     length = max(len(each) for each in args if isinstance(each, list))
 
@@ -323,7 +321,7 @@ class Checker:
         if right is None or (first.dtype == right.dtype and first.shape == right.shape):
             return None
         found, kind = ((str(x.dtype), list(x.shape)) for x in (first, right))
-        description = "returned {} of shape {}, but must return {} of shape {}".format(
-            *found, *kind
+        description = (
+            f"returned {found[0]} of shape {found[1]}, but must return {kind[0]} of shape {kind[1]}"
         )
         return Mismatch(description, [x for _, x in given.tensors()], expected_kind=kind)

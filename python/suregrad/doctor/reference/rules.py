@@ -59,9 +59,7 @@ class Rule:
 
     formula: Callable[..., Any]
     splits: Splitter | None = None  # None: it is checked whole, or not at all
-    sees_results: bool = (
-        False  # as the keyword `results`, for a choice that is the kernel's to make
-    )
+    sees_results: bool = False  # as the keyword `results`, for a choice that is the kernel's
     fills: bool = False  # the formula gives one number for the whole result
     knows_wanted: bool = False  # the keyword `wanted` holds the result numbers to compute
     writes: Sequence[int] = ()  # arguments that change, though the schema may not say so

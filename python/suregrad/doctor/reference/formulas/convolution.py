@@ -12,13 +12,7 @@ from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.indexing import scattered
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
 from suregrad.doctor.reference.sampling import Axis, Labels, Split
-from suregrad.doctor.reference.values import (
-    Value,
-    accumulated,
-    contract,
-    precision,
-    total,
-)
+from suregrad.doctor.reference.values import Value, accumulated, contract, precision, total
 
 
 def _each(values: Sequence[int] | int, dims: int) -> list[int]:
@@ -66,19 +60,16 @@ def _spread(windows: _Windows, groups: int, small: Array, weight: Array) -> Arra
     result = np.zeros((small.shape[0], weight.shape[1] * groups, *windows.large))
     for tap, target, source in windows.taps():
         matrices = weight[tap].reshape(groups, -1, weight.shape[1]).swapaxes(1, 2)
-        result[target] += (matrices @ _by_group(small[source], groups)).reshape(
-            result[target].shape
-        )
+        part = matrices @ _by_group(small[source], groups)
+        result[target] += part.reshape(result[target].shape)
     return result
 
 
 def _correlate(windows: _Windows, groups: int, small: Array, large: Array) -> Array:
     result = np.zeros((small.shape[1], large.shape[1] // groups, *windows.kernel))
     for tap, in_large, in_small in windows.taps():
-        part = _by_group(small[in_small], groups) @ _by_group(large[in_large], groups).swapaxes(
-            2, 3
-        )
-        result[tap] = part.sum(0).reshape(result.shape[:2])
+        a, b = _by_group(small[in_small], groups), _by_group(large[in_large], groups)
+        result[tap] = (a @ b.swapaxes(2, 3)).sum(0).reshape(result.shape[:2])
     return result
 
 

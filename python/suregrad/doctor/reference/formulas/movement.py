@@ -9,15 +9,7 @@ import numpy as np
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.rules import Arguments, along, axes_for, rule
 from suregrad.doctor.reference.sampling import Split
-from suregrad.doctor.reference.values import (
-    Operand,
-    Value,
-    joined,
-    lift,
-    precision,
-    rounded,
-    where,
-)
+from suregrad.doctor.reference.values import Operand, Value, joined, lift, precision, rounded, where
 
 
 def _constant(value: Operand, dtype: Any = None, **placement: Any) -> Value:

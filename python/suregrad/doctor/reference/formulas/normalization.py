@@ -11,14 +11,7 @@ from suregrad.doctor.reference.formulas.elementwise import lerp, rsqrt
 from suregrad.doctor.reference.formulas.reductions import moments
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule, written
 from suregrad.doctor.reference.sampling import Axis, Labels, Split
-from suregrad.doctor.reference.values import (
-    Value,
-    accumulated,
-    count,
-    mean,
-    precision,
-    total,
-)
+from suregrad.doctor.reference.values import Value, accumulated, count, mean, precision, total
 
 
 def _centred(x: Value, centre: Value) -> Value:

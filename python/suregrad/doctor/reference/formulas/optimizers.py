@@ -49,10 +49,8 @@ rule("_fused_adamw", elementwise)(functools.partial(_adam, True))
 def _sgd(x: Value, gradient: Value, velocity: Value | None, **options: Any) -> Any:
     if _skips(options):
         return x
-    gradient, momentum = (
-        _descent(gradient, options) + options["weight_decay"] * x,
-        options["momentum"],
-    )
+    gradient = _descent(gradient, options) + options["weight_decay"] * x
+    momentum = options["momentum"]
     if velocity is None:
         return x - gradient * options["lr"]
     if options["is_first_step"]:

@@ -24,6 +24,11 @@ class _Stats(NamedTuple):
     entropy: Array
 
 
+def check_size(products: int) -> None:
+    if products > _MOST_PRODUCTS:
+        raise Unverifiable("it is too large for float64; its backend passed its first-use check")
+
+
 def _as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
     if dtype is None:
         return x.value
@@ -41,13 +46,7 @@ class _Problem:
         self.head, self.live = head, labels >= 0
         self.labels = labels[self.live]
         rows = head.input.reshape(-1, head.input.shape[-1])[self.live]
-        if (
-            rows.shape[0] * rows.shape[1] * (head.vocab if head.linear_weight else 1)
-            > _MOST_PRODUCTS
-        ):
-            raise Unverifiable(
-                "it is too large for float64; its backend passed its first-use check"
-            )
+        check_size(rows.shape[0] * rows.shape[1] * (head.vocab if head.linear_weight else 1))
         self.rows = rows
         self.hidden: Any = _as_rounded(rows, head.round_to) if head.linear_weight else None
         weights = head.class_weight
@@ -134,10 +133,11 @@ class _Problem:
 
 
 def _shifted(x: Array, shift: int, fill: float) -> Array:
+    if not shift:
+        return x.reshape(-1)
     result = np.full(x.shape, fill, x.dtype)
-    if shift:
-        result[..., :-shift] = x[..., shift:]
-    return (result if shift else x).reshape(-1)
+    result[..., :-shift] = x[..., shift:]
+    return result.reshape(-1)
 
 
 def _labels(options: Any) -> Array:

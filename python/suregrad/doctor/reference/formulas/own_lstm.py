@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from suregrad.doctor.reference.formulas.own import operator
-from suregrad.doctor.reference.rules import Unverifiable
+from suregrad.doctor.reference.formulas.own import check_size, operator
 from suregrad.doctor.reference.values import Value, precision
 from suregrad.recurrent import exact
 from suregrad.recurrent.interface import Layer
 
-_FIELDS, _MOST_PRODUCTS = len(Layer._fields), 1 << 36
+_FIELDS = len(Layer._fields)
 
 
 def _arrays(values: Any) -> list[Any]:
@@ -20,8 +19,7 @@ def _arrays(values: Any) -> list[Any]:
 def _runs(layer: Any) -> list[exact.Run]:
     """The second has its operands nudged by a rounding, to show how the recurrence grows one."""
     (time, batch, inputs), (hidden, gates) = layer[0].shape, layer[2].shape
-    if time * batch * (inputs + hidden) * gates > _MOST_PRODUCTS:
-        raise Unverifiable("it is too large for float64; its backend passed its first-use check")
+    check_size(time * batch * (inputs + hidden) * gates)
     arrays, generator = _arrays(layer), np.random.default_rng(0)
     unit = precision().unit + precision().product
     nudged = [x * (1 + unit * generator.standard_normal(x.shape)) for x in arrays[:4]]
