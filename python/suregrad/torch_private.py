@@ -164,6 +164,16 @@ def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def copyable_state(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, less what `compile()` left there."""
+    return {name: x for name, x in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Unlike `getattr`, it does not look into a module that this one wraps."""
+    return module._modules.get(name)
+
+
 def forward_hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
 

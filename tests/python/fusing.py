@@ -4,13 +4,27 @@ import copy
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import suregrad
 from support import assert_close
 
+V = 23
+TOKENS = torch.arange(3 * 7).view(3, 7) * 5 % V
+LABELS = TOKENS.flip(1).masked_fill(TOKENS % 4 == 0, -100)
+
+
+def flat_loss(z, **options):
+    return F.cross_entropy(z.reshape(-1, z.shape[-1]), LABELS.view(-1), **options)
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: torch.from_numpy(2 * x.detach().numpy()))
+    backward = staticmethod(lambda ctx, upstream: 2 * upstream)
+
 
 class Plain(nn.Module):
-    def __init__(self, vocab=23, bias=True):
+    def __init__(self, vocab=V, bias=True):
         super().__init__()
         self.embed, self.output = nn.Embedding(vocab, 8), nn.Linear(8, vocab, bias)
 

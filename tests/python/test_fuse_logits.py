@@ -1,12 +1,7 @@
 """What can be done with deferred logits: the same as with real ones."""
 
 import copy
-import io
-import pickle
-import random
-import warnings
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,20 +9,21 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import suregrad
-from fusing import Plain, assert_same_gradients, check_fused, fused_copy, outcome
+from fusing import (
+    LABELS,
+    TOKENS,
+    Doubling,
+    Plain,
+    V,
+    check_fused,
+    flat_loss,
+    fused_copy,
+)
 from setups import weighted_answer_loss
-from support import assert_close
 
-V = 23
-TOKENS = torch.arange(3 * 7).view(3, 7) * 5 % V
-LABELS = TOKENS.flip(1).masked_fill(TOKENS % 4 == 0, -100)
 SAFE, LIVE = LABELS.clamp(min=0), LABELS != -100
 WEIGHTS, CLASSES = torch.linspace(0.5, 3, 21).view(3, 7), torch.linspace(0.2, 2, V)
 Warns = suregrad.LogitsMaterializedWarning
-
-
-def flat_loss(z, **options):
-    return F.cross_entropy(z.reshape(-1, z.shape[-1]), LABELS.view(-1), **options)
 
 
 def smoothed(z):
@@ -116,11 +112,6 @@ def test_dtypes_are_those_of_stock():
                 assert (
                     FUSED[name](fused_copy(model)(TOKENS)).dtype == FUSED[name](model(TOKENS)).dtype
                 )
-
-
-class Doubling(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: torch.from_numpy(2 * x.detach().numpy()))
-    backward = staticmethod(lambda ctx, upstream: 2 * upstream)
 
 
 class Reversing(torch.autograd.Function):
@@ -291,216 +282,3 @@ def test_the_warning_names_the_operation_and_the_line():
     with pytest.warns(Warns, match=r"topk needs the real logits, \[3, 7, 23\]") as caught:
         fused_copy(Plain(), strict=False)(TOKENS).topk(2)
     assert caught[0].filename == __file__
-
-
-def saved(z):
-    torch.save({"z": z}, stream := io.BytesIO())
-    assert b"suregrad" not in stream.getvalue()
-    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)["z"]
-
-
-READERS = {
-    "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
-    "asarray": lambda z: torch.from_numpy(np.asarray(z.detach())),
-    "data": lambda z: z.data,
-    "tolist": lambda z: torch.tensor(z.tolist()),
-    "pickle": lambda z: pickle.loads(pickle.dumps(z.detach())),
-    "save": saved,
-    "deepcopy": lambda z: copy.deepcopy(z.detach()),
-    "dlpack": lambda z: torch.from_dlpack(z.detach()),
-    "storage": lambda z: torch.empty(0).set_(z.untyped_storage()).view(3, 7, V),
-    "copy into": lambda z: torch.zeros(3, 7, V).copy_(z),
-    "tensor": lambda z: torch.tensor(z),
-    "parameter": lambda z: nn.Parameter(z.detach()) + 0,
-    "script": lambda z: torch.jit.CompilationUnit("def f(x):\n    return x + 0\n").f(z),
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", READERS)
-def test_only_real_values_reach_the_user(name, mode):
-    model = Plain()
-    fused = fused_copy(model, strict=mode is not torch.enable_grad)
-    with mode():
-        assert torch.equal(READERS[name](fused(TOKENS)), model(TOKENS))
-        assert f"{fused(TOKENS)[0, 0]}" == f"{model(TOKENS)[0, 0]}"
-
-
-def test_reading_their_shape_builds_nothing():
-    z, real = (m(TOKENS)[:, 1:].mT for m in (fused_copy(Plain()), Plain()))
-    for read in (len, torch.Tensor.stride, torch.Tensor.is_contiguous, torch.numel):
-        assert read(z) == read(real)
-    assert (z.shape, z.dtype, z.device, z.requires_grad) == (
-        real.shape,
-        real.dtype,
-        real.device,
-        True,
-    )
-
-
-def test_their_gradient_is_there_if_asked_for_in_time():
-    model = Plain()
-    fused = fused_copy(model, strict=False)
-    logits, real = fused(TOKENS), model(TOKENS)
-    with pytest.warns(Warns):
-        logits.retain_grad()
-    assert torch.equal(*(torch.autograd.grad(flat_loss(z), z)[0] for z in (logits, real)))
-    logits = fused(TOKENS)
-    with pytest.raises(RuntimeError, match="retain_grad"):
-        torch.autograd.grad(flat_loss(logits), logits)
-    if torch.__version__ >= "2.13":  # torch 2.4 does not show backward's inputs to a subclass
-        with pytest.raises(RuntimeError, match="retain_grad"):
-            flat_loss(logits).backward(inputs=[logits])
-
-
-CHANGES = {
-    "sgd": lambda m: torch.optim.SGD(m.parameters(), 0.1).step(),
-    "fused adamw": lambda m: torch.optim.AdamW(m.parameters(), fused=True).step(),
-    "data": lambda m: m.output.weight.requires_grad and m.output.weight.data.mul_(2),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("read", [lambda z: z.argmax(-1), torch.Tensor.tolist, flat_loss])
-def test_reading_them_after_the_weight_changed(change, read):
-    for frozen in (False, True):
-        model = fused_copy(Plain())
-        model.output.requires_grad_(not frozen)
-        logits = model(TOKENS)
-        flat_loss(logits).backward()
-        with torch.no_grad():
-            expected = read(model(TOKENS))
-            CHANGES[change](model)
-            if frozen:
-                assert np.array_equal(read(logits), expected)
-            else:
-                with pytest.raises(RuntimeError, match="before the optimizer's step"):
-                    read(logits)
-
-
-def test_hidden_states_and_masks_that_change_afterwards():
-    head, hidden, mask = nn.Linear(8, V), torch.randn(5, 8), torch.arange(5) > 2
-    logits = suregrad.fuse(copy.deepcopy(head), head="")(hidden)
-    chosen = logits[mask]
-    mask.fill_(True)
-    assert_close(chosen.logsumexp(-1), head(hidden)[3:].logsumexp(-1), 1e-6)
-    hidden.zero_()
-    with pytest.raises(RuntimeError, match="hidden states were changed"):
-        logits.argmax(-1)
-
-
-# ---- Random programs -----------------------------------------------------------------------------
-
-
-def random_step(rng, z):
-    """An operation, as a function, for a tensor of z's shape."""
-    a, b = rng.randrange(z.ndim), rng.randrange(z.ndim)
-    size, number = z.shape[a], rng.choice([-1.5, 0.5, 2, 3.0])
-    start, picks = rng.randrange(size), [rng.randrange(size) for _ in range(3)]
-    before, mask = (
-        (slice(None),) * a,
-        torch.tensor([n == start or rng.random() < 0.5 for n in range(size)]),
-    )
-    order = rng.sample(range(z.ndim), z.ndim)
-
-    def without_gradients(x):
-        with torch.no_grad():
-            return x * 1.0
-
-    return rng.choice(
-        [
-            lambda x: x * number,
-            lambda x: number * x,
-            lambda x: x / number,
-            torch.neg,
-            torch.tanh,
-            lambda x: x.transpose(a, b),
-            lambda x: x.permute(order),
-            lambda x: x.movedim(a, b),
-            lambda x: x.flatten(min(a, b), max(a, b)),
-            lambda x: x.reshape(-1, x.shape[-1]),
-            lambda x: x.unsqueeze(a),
-            lambda x: x.squeeze(a) if x.ndim > 1 else x,
-            lambda x: x[None],
-            lambda x: x[(*before, slice(start, None))],
-            lambda x: x[(*before, slice(None, None, 2))],
-            lambda x: x[(*before, mask)],
-            lambda x: x[(*before, picks)],
-            lambda x: x[..., None, :],
-            lambda x: x.select(a, start) if x.ndim > 1 else x,
-            lambda x: x.narrow(a, start, 1),
-            lambda x: x.split(2, a)[-1],
-            lambda x: x.log_softmax(a),
-            lambda x: x.log_softmax(-1),
-            lambda x: x + torch.arange(x.shape[-1]) / 9,
-            lambda x: x + x.tanh(),
-            torch.Tensor.contiguous,
-            torch.clone,
-            torch.Tensor.double,
-            torch.Tensor.float,
-            lambda x: x + x.detach(),
-            lambda x: x + without_gradients(x),
-            lambda x: x.mul_(number),
-            lambda x: x.flip(a),
-            Doubling.apply,
-        ]
-    )
-
-
-def random_ending(rng, z):
-    dim = rng.choice([d for d in range(z.ndim) if z.shape[d] == V] or [z.ndim - 1])
-    shape = (*z.shape[:dim], *z.shape[dim + 1 :])
-    labels = torch.tensor([rng.randrange(z.shape[dim]) for _ in range(int(np.prod(shape)))]).view(
-        shape
-    )
-    return rng.choice(
-        [
-            lambda x: F.cross_entropy(x.movedim(dim, min(1, x.ndim - 1)), labels, reduction="none"),
-            lambda x: F.nll_loss(x.movedim(dim, min(1, x.ndim - 1)), labels),
-            lambda x: x.gather(dim, labels.unsqueeze(dim)),
-            lambda x: x.logsumexp(dim),
-            lambda x: x.sum(dim),
-        ]
-    )
-
-
-def random_program(seed, logits):
-    """Each step works on any earlier tensor, so views and in-place writes meet."""
-    rng, tensors, steps = random.Random(seed), [logits], []
-    for _ in range(rng.randrange(1, 7)):
-        place = rng.choice([-1, -1, rng.randrange(len(tensors))])
-        steps.append((place, step := random_step(rng, tensors[place])))
-        tensors.append(step(tensors[place]))
-    places = [-1, rng.randrange(len(tensors))]
-    endings = [(place, random_ending(rng, tensors[place])) for place in places]
-
-    def run(model):
-        tensors = [model(TOKENS)]
-        for place, step in steps:
-            tensors.append(step(tensors[place]))
-        results = [ending(tensors[place]).double().flatten() for place, ending in endings]
-        return sum((x * torch.linspace(1, 2, len(x))).mean() for x in results)
-
-    return run
-
-
-@pytest.mark.parametrize("seeds", [range(at, at + 250) for at in range(0, 1000, 250)], ids=str)
-def test_random_programs(seeds):
-    model = Plain().double()
-    fused, compared, deferred = fused_copy(model, strict=False), 0, 0
-    for seed in seeds:
-        try:
-            program = random_program(seed, model(TOKENS))
-            expected, expected_gradients = outcome(model, program)
-        except RuntimeError:  # autograd refuses some in-place writes
-            continue
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", Warns)
-            loss, gradients = outcome(fused, program)
-        assert_close(loss, expected, 2e-6, f"the loss of program {seed}", floor=1.0)
-        assert_same_gradients([*gradients, loss * 0 + 1], [*expected_gradients, expected * 0 + 1])
-        built = any(each.category is Warns for each in caught)
-        compared, deferred = compared + 1, deferred + (not built)
-    assert compared > 200
-    assert 40 < deferred < compared

@@ -66,8 +66,10 @@ class Tied(torch.autograd.Function):
 
 def tied(result: Tensor, recipe: Recipe) -> Tensor:
     """A result that bypassed the placeholders still does what wrappers hung on them."""
-    for hook in recipe.family.hooks if result.requires_grad else ():
+    if not result.requires_grad:
+        return result
+    for hook in recipe.family.hooks:
         result.register_hook(hook)
-    if result.requires_grad and recipe.anchors:
+    if recipe.anchors:
         return Tied.apply(result, *recipe.anchors)  # type: ignore[no-any-return]
     return result

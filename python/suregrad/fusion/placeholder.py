@@ -33,7 +33,7 @@ _COMMUTATIVE = set(functions("mul __mul__ add __add__"))
 _WANT_GRADIENTS = {*functions("register_hook retain_grad"), torch.autograd.grad}
 _ONLY_READ = set(functions("clone exp softmax topk max mul __mul__ sub __sub__ tolist __repr__"))
 _CLONE = set(functions("clone"))
-_LIBRARIES = tuple(f"{name}." for name in ("torch", "suregrad"))
+_LIBRARIES = "torch.", "suregrad."
 
 
 class _StrictError(LogitsMaterializedWarning, RuntimeError):
@@ -62,7 +62,8 @@ def _report(recipe: Recipe, cause: str) -> None:
     family = recipe.family
     in_function = torch_private.in_function_forward()
     if family.trains and not family.built and (torch.is_grad_enabled() or in_function):
-        cause += ", in a custom Function," * in_function
+        if in_function:
+            cause += ", in a custom Function,"
         report_building(family.settings, cause, recipe.twin.shape)
 
 
@@ -117,7 +118,8 @@ def _with_real(function: Any, args: Any, kwargs: Any, found: list["Placeholder"]
                 f"{_name_of(function)} asks for the gradient of logits that the fused loss never "
                 "built. Call logits.retain_grad() before computing the loss from them, or unfuse()."
             )
-        _report(each.recipe, _name_of(function) + ", in a checkpoint," * _in_checkpoint(each))
+        where = ", in a checkpoint," if _in_checkpoint(each) else ""
+        _report(each.recipe, _name_of(function) + where)
         each.recipe.family.build()
     if torch_private.in_function_forward():
         # Autograd has taken the placeholders' edges already, and will look at them again.

@@ -88,7 +88,7 @@ class Family:
             return
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_private.leaving_checkpoints(self.checkpoint()))
-            for source in {each: 0 for recipe in self.recipes() for each in recipe.sources}:
+            for source in dict.fromkeys(x for recipe in self.recipes() for x in recipe.sources):
                 stack.enter_context(source.readable())
             for recipe in self.recipes():
                 if recipe.real is None:

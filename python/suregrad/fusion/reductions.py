@@ -140,11 +140,8 @@ def _gather(recipe: Recipe, call: Call) -> Any:
     index = named.get("index")
     if type(index) is not Tensor or not is_vocabulary(recipe, named.get("dim")):
         return None
-    if (index.shape, index.dtype, index.device) != (
-        recipe.rows.shape,
-        torch.int64,
-        recipe.rows.device,
-    ):
+    rows = recipe.rows
+    if (index.shape, index.dtype, index.device) != (rows.shape, torch.int64, rows.device):
         return None
     labels, options = index.squeeze(recipe.axis).clone(), _kernel_options(recipe, recipe.form)
     if options and recipe.form:
@@ -190,6 +187,7 @@ def cross_entropy(recipe: Recipe, target: Tensor, options: dict[str, Any]) -> Te
     return graph.tied(loss.to(torch.promote_types(recipe.twin.dtype, torch.float32)), recipe)
 
 
+@handles("cross_entropy")
 def _torch_loss(recipe: Recipe, call: Call) -> Any:
     names = "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing"
     named = call.named("target", *names)
@@ -201,9 +199,6 @@ def _torch_loss(recipe: Recipe, call: Call) -> Any:
     loss = cross_entropy(recipe, named.pop("target", None), named)
     keeps_dtype = checks.active_autocast(recipe.rows.device.type) is None
     return loss.to(recipe.twin.dtype) if loss is not None and keeps_dtype else loss
-
-
-handles("cross_entropy")(_torch_loss)
 
 
 @handles("nll_loss")

@@ -26,7 +26,7 @@ def _widened(recipe: Recipe, vocab: int) -> Tensor:
 
 
 @handles("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze contiguous clone")
-def reshaped(recipe: Recipe, call: Call) -> Any:
+def _reshaped(recipe: Recipe, call: Call) -> Any:
     twin = _on_twin(recipe, call)
     if twin is recipe.twin:
         return recipe
