@@ -1,4 +1,4 @@
-"""The installed version. Its one source is SG_VERSION in suregrad.h."""
+"""The installed version, whose one source is SG_VERSION in suregrad.h, and the age of torch."""
 
 from importlib import metadata
 
@@ -11,3 +11,8 @@ except metadata.PackageNotFoundError:
 
 # Sharded losses and the gpu backend need it.
 TORCH_IS_RECENT = torch.__version__ >= "2.13.0.dev"
+
+
+def require_recent_torch(what: str) -> None:
+    if not TORCH_IS_RECENT:
+        raise RuntimeError(f"{what} needs torch 2.13 or newer, but this is {torch.__version__}.")

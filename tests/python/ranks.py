@@ -18,8 +18,9 @@ from torch import distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import suregrad
+from suregrad.version import TORCH_IS_RECENT
 
-needs_sharding = pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding needs torch 2.13")
+needs_sharding = pytest.mark.skipif(not TORCH_IS_RECENT, reason="sharding needs torch 2.13")
 
 # Ranks are forked from a process that has imported these and done nothing else.
 multiprocessing.set_forkserver_preload(

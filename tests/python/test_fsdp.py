@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import suregrad
+from fusing import assert_same_gradients
 from ranks import Collectives, named, needs_sharding, on_ranks
-from sharded import VOCAB, WIDTH, Model, batch, check_training, own_rows, shard
+from sharded import VOCAB, WIDTH, Model, batch, check_training, own_rows, shard, whole
 from support import assert_close, run_python
 
 LAYERS = ["layers.0", "layers.1"]
@@ -275,12 +276,30 @@ def test_the_divisor_leaves_no_rank_waiting_and_keeps_to_its_group():
     on_ranks(3, divisors_of_a_group, seconds=30)
 
 
+def documented_example():
+    page, names = Path(__file__).parents[2] / "docs/sharding.md", {}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(code, names)
+    batches = [None, None]
+    dist.all_gather_object(batches, names["micro_batches"])
+    tokens, labels = map(torch.cat, zip(*batches[0], *batches[1], strict=True))
+    torch.manual_seed(0)
+    exact = names["Model"]().double()
+    F.cross_entropy(exact.output(exact(tokens))[:, :-1].mT, labels[:, 1:]).backward()
+    found = [whole(x.grad) for x in names["model"].parameters()]
+    assert_same_gradients(found, [x.grad for x in exact.parameters()], 1e-5)
+
+
+@needs_sharding
+def test_the_example_in_the_docs_gives_the_gradients_of_one_process():
+    on_ranks(2, documented_example)
+
+
 def old_torch():
-    head, version = shard(nn.Linear(WIDTH, VOCAB), []), torch.__version__
-    torch.__version__ = "2.7.1+cpu"
+    head = shard(nn.Linear(WIDTH, VOCAB), [])
+    suregrad.version.TORCH_IS_RECENT = False
     with pytest.raises(RuntimeError, match=r"needs torch 2\.13"):
         suregrad.LinearCrossEntropyLoss(head)
-    torch.__version__ = version
 
 
 @needs_sharding

@@ -21,7 +21,7 @@ BACKENDS: dict[str, Backend] = {
     "portable": PortableBackend(),
     "gpu": PortableBackend(KernelCells),
 }
-NAMES = ("auto", "native", "reference", "portable", "gpu")
+NAMES = ("auto", *BACKENDS)
 
 # Read once, because code that torch.compile traces cannot call into C. It only tunes the schedule.
 _KEEPS_BFLOAT16 = False
@@ -109,15 +109,14 @@ def backend_info() -> dict[str, Any]:
         ``backends``, those that can be named; and ``library_error``, why the C library is missing.
     """
     info = None if library.LOAD_ERROR else library.info()
+    usable = ["native", "reference", "portable"] if info else ["portable"]
+    if TORCH_IS_RECENT and torch.cuda.is_available():
+        usable.append("gpu")
     return {
         "isa": info.isa.decode() if info else None,
         "available_isas": library.available_isas() if info else [],
         "threads": info.threads if info else torch.get_num_threads(),
         "openmp": bool(info and info.openmp),
-        "backends": [
-            *(("native", "reference") if info else ()),
-            "portable",
-            *["gpu"] * (TORCH_IS_RECENT and torch.cuda.is_available()),
-        ],
+        "backends": usable,
         "library_error": library.LOAD_ERROR or None,
     }

@@ -7,6 +7,7 @@ from torch import Tensor
 from suregrad import torch_private
 from suregrad.distributed import vocabulary, world
 from suregrad.distributed.vocabulary import Shard
+from suregrad.version import require_recent_torch
 
 _USE_THE_MODULE = (
     "If FSDP has sharded the head, pass the module to suregrad.LinearCrossEntropyLoss, which "
@@ -59,7 +60,7 @@ def _hidden(input: Any, weight: Any) -> Tensor:
 def _local_call(
     function: Any, plain: Any, input: Any, weight: Any, target: Any, options: Any
 ) -> Any:
-    world.require_recent_torch("A loss on DTensors")
+    require_recent_torch("A loss on DTensors")
     if not world.is_dtensor(weight):
         raise ValueError(
             f"{_describe('input', input)}, but linear_weight is a plain tensor. Pass "

@@ -16,9 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from suregrad import torch_private
 from suregrad.distributed import world
 from suregrad.patching import patched
+from suregrad.version import require_recent_torch
 
-_STATE = "_modules _fsdp_param_groups _modules_to_run_forward _pre_backward _is_root _mp_policy"
-_GROUP = "fsdp_params is_unsharded reshard reduce_grads _reshard_after_forward _training_state"
+_STATE = "_modules _modules_to_run_forward _pre_backward _is_root _mp_policy"
+_GROUP = (
+    "fsdp_params is_unsharded reshard reduce_grads all_reduce_grads _reshard_after_forward "
+    "_training_state"
+)
 
 
 def _expect(owner: Any, names: str) -> None:
@@ -28,6 +32,14 @@ def _expect(owner: Any, names: str) -> None:
                 f"suregrad does not know the FSDP of torch {torch.__version__}: its "
                 f"{type(owner).__name__} has no {name}. Upgrade suregrad, or use torch 2.16."
             )
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """A unit has a list of groups of parameters, or in an older torch at most one."""
+    if "_fsdp_param_groups" not in vars(state) and hasattr(state, "_fsdp_param_group"):
+        return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+    _expect(state, "_fsdp_param_groups")
+    return list(state._fsdp_param_groups)
 
 
 def _reshard_unless_training(reference: "weakref.ref[Any]") -> None:
@@ -57,13 +69,9 @@ class Unit:
     """What one call of `fully_shard` made."""
 
     def __init__(self, state: Any) -> None:
-        world.require_recent_torch("A model that FSDP has sharded")
-        if "_fsdp_param_groups" in vars(state) or not hasattr(state, "_fsdp_param_group"):
-            _expect(state, _STATE)
-            self._groups: list[Any] = state._fsdp_param_groups
-        else:
-            _expect(state, _STATE.replace("_fsdp_param_groups", ""))
-            self._groups = [state._fsdp_param_group] * (state._fsdp_param_group is not None)
+        require_recent_torch("A model that FSDP has sharded")
+        _expect(state, _STATE)
+        self._groups = _groups_of(state)
         for group in self._groups:
             _expect(group, _GROUP)
         self._state = state
@@ -177,9 +185,7 @@ def unit_at(module: Any) -> list[Unit]:
 
 def units_in(model: nn.Module) -> list[Unit]:
     states = _states()
-    return (
-        _units(states[module] for module in model.modules() if module in states) if states else []
-    )
+    return _units(states[module] for module in model.modules() if module in states)
 
 
 _owners: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -187,9 +193,9 @@ _owners: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.Weak
 
 def owners_of(modules: Iterable[nn.Module]) -> list[Unit]:
     """The units that hold these modules' own parameters, in the modules' order."""
-    holders = [x for x in modules if next(x.parameters(recurse=False), None) is not None]
     if not world.is_distributed():
         return []
+    holders = [x for x in modules if next(x.parameters(recurse=False), None) is not None]
     if unknown := {x for x in holders if x not in _owners}:
         for root, state in _states().items():
             if unknown.intersection(root.modules()):

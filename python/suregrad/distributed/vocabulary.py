@@ -77,8 +77,7 @@ def _agreed_tokens(
     if ends[:2] != [-each for each in ends[2:]]:
         raise ValueError(
             "The ranks that share the vocabulary have different labels. Give each the whole "
-            "target, "
-            "and pass sequence-parallel hidden states as a DTensor."
+            "target, and pass sequence-parallel hidden states as a DTensor."
         )
     return tokens
 
@@ -130,18 +129,15 @@ def _joined_stats(
     own_classes = None if classes is None else classes[entries]
     local, top = _local_stats(hidden, shard, labels, own_classes, wanted, **options)
     mine = (labels >= entries.start) & (labels < entries.stop)
-    peaks = world.reduced(
-        torch.stack([local.logsumexp, top][: 1 + wanted.argmax]), shard.group, "MAX"
-    )
+    own_peaks = [local.logsumexp, top] if wanted.argmax else [local.logsumexp]
+    peaks = world.reduced(torch.stack(own_peaks), shard.group, "MAX")
     gap = local.logsumexp - peaks[0]
     mass = gap.exp()
     # The label's shard is kept apart, so that a confident token's loss is no difference of logs.
     parts = [mass * ~mine, gap * mine, local.nll.masked_fill(~mine, 0)]
     if wanted.smooth and local.smooth is not None:
-        parts.append(
-            local.smooth
-            - gap * (len(shard.weight) if own_classes is None else own_classes.sum(dtype=gap.dtype))
-        )
+        own_total = len(shard.weight) if own_classes is None else own_classes.sum(dtype=gap.dtype)
+        parts.append(local.smooth - gap * own_total)
     if wanted.entropy and local.entropy is not None:
         parts.append(mass * (local.entropy - gap))
     others, own_gap, own_nll, *rest = _Summed.apply(torch.stack(parts), shard.group)
@@ -150,9 +146,8 @@ def _joined_stats(
     log_total = total.log()
     smooth = entropy = argmax = None
     if wanted.smooth:
-        smooth = rest[0] + log_total * (
-            shard.vocab if classes is None else classes.sum(dtype=gap.dtype)
-        )
+        class_total = shard.vocab if classes is None else classes.sum(dtype=gap.dtype)
+        smooth = rest[0] + log_total * class_total
     if wanted.entropy:
         entropy = rest[-1] / total + log_total
     if wanted.argmax and local.argmax is not None:
@@ -178,8 +173,7 @@ def cross_entropy(
     **head_options: Any,
 ) -> Tensor:
     """All tensors are plain. The result is the same on every rank."""
-    leading = tuple(hidden.shape[:-1])
-    checks.check_target(target, leading, (*leading, shard.vocab), hidden.device)
+    checks.check_target_of(hidden, shard.vocab, target)
     weighting = operands.weighting(
         hidden, shard.vocab, target, reduction, weight, token_weight, divisor
     )
@@ -204,8 +198,7 @@ def token_stats(
     shift: int,
     **head_options: Any,
 ) -> list[Any]:
-    leading = tuple(hidden.shape[:-1])
-    checks.check_target(target, leading, (*leading, shard.vocab), hidden.device)
+    checks.check_target_of(hidden, shard.vocab, target)
     tokens = _agreed_tokens(shard, target, ignore_index, shift, Weighting(torch.float32))
     wanted, ignored = Wanted(entropy=True, argmax=True), tokens.labels < 0
     found = _joined_stats(hidden, shard, tokens.labels, None, wanted, **head_options)

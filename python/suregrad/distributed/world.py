@@ -1,13 +1,10 @@
 """Whether there are other ranks, and the small collectives that keep them in step."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
-
-_LEAST_TORCH = 2, 13
 
 
 def is_distributed() -> bool:
@@ -17,11 +14,6 @@ def is_distributed() -> bool:
 def is_dtensor(tensor: Any) -> bool:
     # Old compilers cannot trace hasattr, so the usual types are told first.
     return type(tensor) not in (Tensor, torch.nn.Parameter) and hasattr(tensor, "placements")
-
-
-def require_recent_torch(what: str) -> None:
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _LEAST_TORCH:
-        raise RuntimeError(f"{what} needs torch 2.13 or newer, but this is {torch.__version__}.")
 
 
 def process_group(group: Any) -> Any:

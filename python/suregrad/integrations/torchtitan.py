@@ -64,7 +64,7 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
         return vocabulary.cross_entropy(hidden, shard, labels, **options)
 
     def _in_chunks(self, pred: Any, labels: Any, count: Any, inputs: Any) -> tuple[Tensor, Metrics]:
-        several = isinstance(pred, tuple)
+        several = isinstance(pred, tuple)  # predictions for each token, which are stacked
         by_chunk: dict[int, Metrics] = {}  # backward runs each chunk again
 
         def loss_of(logits: Tensor, chunk: slice, leading: torch.Size) -> Tensor:
@@ -80,7 +80,7 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
 
         hidden = torch.stack(pred, 1) if several else pred
         loss = sum_over_chunks(
-            self.lm_head, hidden, self.num_chunks, loss_of, feature_dims=1 + several
+            self.lm_head, hidden, self.num_chunks, loss_of, feature_dims=2 if several else 1
         )
         total: Metrics = {}
         for metrics in by_chunk.values():

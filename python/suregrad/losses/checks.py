@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from suregrad import torch_private
-from suregrad.backends.library import MAX_DIMS
+from suregrad.backends.library import MAX_DIMS, MAX_SIZE
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DEFAULT_BUDGET = 256 << 20
@@ -52,6 +52,12 @@ def check_floats(name: str, tensor: Any, device: torch.device | None = None) -> 
         )
 
 
+def check_limit(name: str, size: int, limit: int = MAX_SIZE) -> None:
+    # A comparison would constrain the dynamic shapes of compiled code.
+    if not torch.compiler.is_compiling() and size > limit:
+        raise ValueError(f"{name} is {size}, but the limit is {limit}.")
+
+
 def check_constant(name: str, tensor: Tensor) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(
@@ -82,6 +88,8 @@ def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None)
             f"input has shape {tuple(input.shape)} and linear_weight {tuple(linear_weight.shape)}, "
             "but they must be [..., D] and [V, D], as for torch.nn.functional.linear."
         )
+    check_limit("The vocabulary's size", linear_weight.shape[0])
+    check_limit("The hidden size", linear_weight.shape[1])
     if linear_bias is not None:
         check_per_entry("linear_bias", linear_bias, linear_weight.shape[0], input.device)
 
@@ -128,6 +136,13 @@ def check_target(
             f"target has shape {tuple(target.shape)}, but input calls for {shape}: one label for "
             "each token."
         )
+    check_limit("The number of tokens", target.numel())
+
+
+def check_target_of(hidden: Tensor, vocab: int, target: Any) -> None:
+    """One label for each of the hidden states."""
+    leading = tuple(hidden.shape[:-1])
+    check_target(target, leading, (*leading, vocab), hidden.device)
 
 
 def check_logits(input: Tensor, target: Tensor) -> Tensor:
@@ -138,6 +153,7 @@ def check_logits(input: Tensor, target: Tensor) -> Tensor:
             f"input has shape {tuple(input.shape)}, but must be [C], [N, C] or [N, C, d1, ...] "
             "with at least one class."
         )
+    check_limit("The number of classes", input.shape[min(1, input.ndim - 1)])
     check_tensor("target", target, input.device)
     if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
         target = target[0]

@@ -71,7 +71,8 @@ def by_chunks(
     """
     if not torch.is_grad_enabled():
         return [function(chunk, shared) for chunk in chunks]
-    watched, versions = [x for x in (*shared, *also_read) if x is not None], list[int]()
+    watched = [x for x in (*shared, *also_read) if x is not None]
+    versions: list[int] = []  # filled after forward, so only backward compares them
 
     def run(chunk: slice, *collectors: Tensor | None) -> Tensor:
         for tensor, version in zip(watched, versions, strict=False):
@@ -118,9 +119,8 @@ def cross_entropy_by_chunks(
         return cross_entropy(logits, labels, weight, reduction="none", **options)
 
     chunks = chunks_within(memory_budget, tokens.live, vocab)
-    losses = (
-        torch.cat(by_chunks(score, chunks, shared, [tokens.labels, weight])) * tokens.factor[live]
-    )
+    parts = by_chunks(score, chunks, shared, [tokens.labels, weight])
+    losses = torch.cat(parts) * tokens.factor[live]
     if reduction != "none":
         return ordered_sum(losses)
     return losses.new_zeros(target.numel()).index_copy(0, live, losses).view(target.shape)

@@ -32,8 +32,7 @@ def _check_linear(
 ) -> torch.dtype | None:
     """Returns what autocast rounds the operands to."""
     checks.check_head(input, linear_weight, linear_bias)
-    leading = tuple(input.shape[:-1])
-    checks.check_target(target, leading, (*leading, linear_weight.shape[0]), input.device)
+    checks.check_target_of(input, linear_weight.shape[0], target)
     return checks.autocast_dtype(input, linear_weight, linear_bias)
 
 

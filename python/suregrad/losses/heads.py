@@ -70,11 +70,11 @@ class _Holder(nn.Module):
             values += [x for name, x in head.__self__.named_children() if name in named]
         found = (x for value in values for x in held(value) if isinstance(x, nn.Module))
         layers = [x for x in found if next(x.children(), None) is None]
-        self.parts = nn.ModuleList([head] * is_module + layers)
-        self.call = [torch_private.uncompiled_call(head) if is_module else head]
+        self.parts = nn.ModuleList([head, *layers] if is_module else layers)
+        self.call = torch_private.uncompiled_call(head) if is_module else head
 
     def forward(self, hidden: Tensor) -> Any:
-        return self.call[0](hidden)
+        return self.call(hidden)
 
 
 class Output:
@@ -115,14 +115,15 @@ class Output:
             with contextlib.ExitStack() as stack:
                 for unit in others:
                     stack.enter_context(unit.gathered())
-                loss = compute(
-                    hidden.to(next(filter(None, (x.compute_dtype for x in others)), hidden.dtype))
-                )
+                dtype = next((x.compute_dtype for x in others if x.compute_dtype), hidden.dtype)
+                loss = compute(hidden.to(dtype))
         finally:
-            for hook in filter(fsdp.is_hook, torch_private.output_hooks(head) if entered else ()):
-                hook(head, (hidden,), loss)  # what it returns may be rounded to its output_dtype
-        for unit in others if loss.requires_grad else ():
-            loss.register_hook(unit.before_backward)
+            if entered:
+                for hook in filter(fsdp.is_hook, torch_private.output_hooks(head)):
+                    hook(head, (hidden,), loss)  # its result may be rounded to its output_dtype
+        if loss.requires_grad:
+            for unit in others:
+                loss.register_hook(unit.before_backward)
         return loss
 
     @contextlib.contextmanager

@@ -102,6 +102,35 @@ def _denominator(weighting: Weighting, label_factor: Tensor) -> Tensor | float:
     return divisor.to(label_factor.device, weighting.dtype)
 
 
+def _survey(
+    live: Tensor, bad: Tensor, factor: Tensor, denominator: Tensor | float, weighting: Weighting
+) -> dict[str, int]:
+    """The count of live tokens, and of each thing that may be wrong."""
+    numbers = {"live": live.sum(), "bad": bad.sum()}
+    if not isinstance(denominator, Tensor):
+        known = {"zero": denominator == 0, "not_finite": not math.isfinite(denominator)}
+        return {**_to_host(numbers), **known}
+    numbers["zero"] = denominator == 0
+    if weighting.divisor is not None:
+        numbers["not_finite"] = denominator - denominator != 0
+    else:
+        numbers["overflow"] = denominator.abs() == math.inf
+        if weighting.token_weight is not None:
+            numbers["negative"] = (factor < 0).sum()
+    return _to_host(numbers)
+
+
+def _bad_label(what: str, vocab: int, ignore_index: int) -> IndexError:
+    rule = f"the vocabulary has {vocab} entries (0 to {vocab - 1}). Resize the head, or mark"
+    if vocab == ANY_VOCAB:
+        rule = "no vocabulary has such an entry. Mark"
+    return IndexError(f"{what}, but {rule} the token with ignore_index={ignore_index}.")
+
+
+def _not_finite(divisor: float) -> ValueError:
+    return ValueError(f"divisor is {divisor}, but must be finite.")
+
+
 def _warn_no_labels(reason: str) -> None:
     warnings.warn(
         f"{reason}, so the mean loss is 0 and its gradients are zeros. If that is not meant, check "
@@ -114,7 +143,7 @@ def _warn_no_labels(reason: str) -> None:
 def reciprocal(divisor: float) -> float:
     """0 for 0, as for any mean over nothing."""
     if not math.isfinite(divisor):
-        raise ValueError(f"divisor is {divisor}, but must be finite.")
+        raise _not_finite(divisor)
     if divisor == 0:
         _warn_no_labels("divisor is 0")
     return 1 / divisor if divisor else 0.0
@@ -139,26 +168,9 @@ def select_tokens(
         label_factor = torch.where(live, factor * classes, factor)
     denominator = _denominator(weighting, label_factor)
 
-    numbers = {"live": live.sum(), "bad": bad.sum()}
-    if isinstance(denominator, Tensor):
-        numbers["zero"] = denominator == 0
-        if weighting.divisor is not None:
-            numbers["not_finite"] = denominator - denominator != 0
-        else:
-            numbers["overflow"] = denominator.abs() == math.inf
-            if weighting.token_weight is not None:
-                numbers["negative"] = (factor < 0).sum()
-    found = _to_host(numbers)
-    if not isinstance(denominator, Tensor):
-        found.update(zero=denominator == 0, not_finite=not math.isfinite(denominator))
-
+    found = _survey(live, bad, factor, denominator, weighting)
     if found["bad"]:
-        rule = f"the vocabulary has {vocab} entries (0 to {vocab - 1}). Resize the head, or mark"
-        raise IndexError(
-            f"{name_first('target', target, bad, shift)}, but "
-            f"{'no vocabulary has such an entry. Mark' if vocab == ANY_VOCAB else rule} the token "
-            f"with ignore_index={ignore_index}."
-        )
+        raise _bad_label(name_first("target", target, bad, shift), vocab, ignore_index)
     if found.get("negative") and weighting.token_weight is not None:
         raise ValueError(
             f"{name_first('token_weight', weighting.token_weight, factor < 0, shift)}. Negative "
@@ -169,14 +181,10 @@ def select_tokens(
             f"The tokens' weights sum to infinity in {weighting.dtype}. Scale them down."
         )
     if found.get("not_finite"):
-        raise ValueError(f"divisor is {float(denominator)}, but must be finite.")
+        raise _not_finite(float(denominator))
     if found["zero"]:
-        if weighting.divisor is not None:
-            _warn_no_labels("divisor is 0")
-        else:
-            _warn_no_labels(
-                "The tokens' weights sum to 0" if found["live"] else "Every label is ignored"
-            )
+        reason = "The tokens' weights sum to 0" if found["live"] else "Every label is ignored"
+        _warn_no_labels(reason if weighting.divisor is None else "divisor is 0")
         return Tokens(
             torch.full_like(labels, -1), 0, torch.zeros_like(factor), torch.zeros_like(factor)
         )

@@ -27,9 +27,9 @@ class _WithOptions(nn.Module):
         super().__init__()
         parameters = inspect.signature(function).parameters
         self._option_names = tuple(name for name in parameters if name not in _PER_CALL)
-        for name in options.keys() - self._option_names:
+        if unknown := options.keys() - self._option_names:
             raise TypeError(
-                f"{type(self).__name__} has no option {name!r}. It takes "
+                f"{type(self).__name__} has no option {min(unknown)!r}. It takes "
                 f"{', '.join(self._option_names)}; token_weight and divisor go with each call."
             )
         for name in self._option_names:
@@ -108,8 +108,8 @@ def _scored_in_chunks(output: Output, hidden: Tensor, target: Tensor, options: A
         )
     if not isinstance(probe, Tensor) or probe.ndim != 2:
         raise TypeError("The head must turn [tokens, D] into a tensor of [tokens, vocabulary].")
-    leading, vocab = tuple(hidden.shape[:-1]), probe.shape[-1]
-    checks.check_target(target, leading, (*leading, vocab), hidden.device)
+    vocab = probe.shape[-1]
+    checks.check_target_of(hidden, vocab, target)
     return chunks.cross_entropy_by_chunks(
         lambda live, shared: call(shared[0][live], shared[1:]),
         [rows, *parameters],
@@ -203,6 +203,15 @@ def sum_over_chunks(
     return output.around(hidden, compute)
 
 
+def _declared_reduction(loss_fn: Any) -> Any:
+    """That of a partial function, a loss module or one of torch's functions. Else None."""
+    keywords = getattr(loss_fn, "keywords", {})
+    reduction = keywords.get("reduction", getattr(loss_fn, "reduction", None))
+    if reduction is None and getattr(loss_fn, "__module__", "") == "torch.nn.functional":
+        return "mean"
+    return reduction
+
+
 class ChunkedLoss(nn.Module):
     """Any head and any loss, with one chunk of the head's output alive at a time.
 
@@ -223,12 +232,7 @@ class ChunkedLoss(nn.Module):
             raise ValueError(
                 f"num_chunks is {num_chunks!r}, but must be a whole number, 1 or more."
             )
-        reduction = getattr(loss_fn, "keywords", {}).get(
-            "reduction", getattr(loss_fn, "reduction", None)
-        )
-        if reduction is None and getattr(loss_fn, "__module__", "") == "torch.nn.functional":
-            reduction = "mean"
-        if reduction not in (None, "sum"):
+        if (reduction := _declared_reduction(loss_fn)) not in (None, "sum"):
             raise ValueError(
                 f"loss_fn has reduction={reduction!r}, but must return a sum. Give it "
                 'reduction="sum", and pass the number of tokens as divisor.'

@@ -176,6 +176,11 @@ def for_every_input(ctx: Any, gradients: Sequence[Tensor | None] = ()) -> tuple[
     return (*gradients, *[None] * (ctx.input_count - len(gradients)))
 
 
+def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    """None again, where an operator had to return an empty tensor."""
+    return [x if needed else None for x, needed in zip(gradients, needs, strict=True)]
+
+
 def live_count(live: int) -> Tensor:
     """The count stays on the host, so that backward never has to wait for the device."""
     return torch.full((), live, dtype=torch.int64, device="cpu")
@@ -185,8 +190,7 @@ def compute_gradients(
     head: Head, needs: list[bool], state: Sequence[Tensor], coefficients: Coefficients
 ) -> list[Tensor | None]:
     """`state` is forward's labels, live count and saved state, which may be empty."""
-    results = _GRADIENTS(*head, needs, *state, *coefficients)
-    return [result if needed else None for result, needed in zip(results, needs, strict=True)]
+    return only_needed(_GRADIENTS(*head, needs, *state, *coefficients), needs)
 
 
 def _gradients(

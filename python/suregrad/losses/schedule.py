@@ -51,9 +51,8 @@ def choose(head: "Head", needs: list[bool], tokens: int, *, scalar_loss: bool) -
     precision = head.round_to or head.input.dtype
     logit_bytes = backends.kept_logit_bytes(head.backend, precision, head.softcap)
     token_bytes = head.linear_weight.shape[0] * logit_bytes
-    if not scalar_loss or tokens * token_bytes <= backends.kept_bytes(
-        head.backend, head.memory_budget
-    ):
+    room = backends.kept_bytes(head.backend, head.memory_budget)
+    if not scalar_loss or tokens * token_bytes <= room:
         return KEEP
     sums = early_sum_bytes(head, needs)
     least_chunk = _LEAST_CPU_CHUNK if head.input.device.type == "cpu" else _LEAST_DEVICE_CHUNK

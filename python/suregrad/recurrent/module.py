@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from suregrad import backends, torch_private
+from suregrad.backends.library import MAX_LSTM_WIDTH
 from suregrad.errors import BackendError
 from suregrad.losses import checks
 from suregrad.recurrent import operators
@@ -68,6 +69,8 @@ class LSTM(nn.Module):
         super().__init__()
         self.input_size = checks.integer("input_size", input_size, 1, "an integer, 1 or more")
         self.hidden_size = checks.integer("hidden_size", hidden_size, 1, "an integer, 1 or more")
+        checks.check_limit("input_size", self.input_size, MAX_LSTM_WIDTH)
+        checks.check_limit("hidden_size", self.hidden_size, MAX_LSTM_WIDTH)
         self.dropout = checks.number("dropout", dropout, 0, 1, "a number from 0 to 1")
         self.zoneout = checks.number("zoneout", zoneout, 0, 1, "a number from 0 to 1")
         if not isinstance(batch_first, bool):
@@ -126,6 +129,8 @@ class LSTM(nn.Module):
                 f"input has shape {tuple(input.shape)}, but must be [{layout}, {self.input_size}], "
                 "with at least one time step."
             )
+        checks.check_limit("The number of time steps", input.shape[int(self.batch_first)])
+        checks.check_limit("Time steps * batch size", input.shape[0] * input.shape[1])
         return input.transpose(0, 1) if self.batch_first else input
 
     def _operands(self, input: Tensor, state: Any) -> list[Any]:

@@ -75,8 +75,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     layer, (*upstream, saved, needs, name) = Layer(*arguments[:_FIELDS]), arguments[_FIELDS:]
     backend, gradients = _start(layer, name, saved=saved), _fake_backward(*arguments)
-    wanted = [x if needed else None for x, needed in zip(gradients, needs, strict=True)]
-    backend.backward(layer, upstream, saved.contiguous(), wanted)
+    backend.backward(layer, upstream, saved.contiguous(), operators.only_needed(gradients, needs))
     return gradients
 
 
@@ -102,12 +101,7 @@ def _differentiate(ctx: Any, of_h: Tensor | None, of_c: Tensor | None, unused: N
     direct = not torch.is_grad_enabled() and _is_unwatched([*layer, of_h, of_c])
     with torch_private.autocast_off():
         found = (_backward if direct else _GRADIENTS)(*layer, of_h, of_c, saved, needs, ctx.backend)
-    return (
-        *(x if needed else None for x, needed in zip(found, needs, strict=True)),
-        None,
-        None,
-        None,
-    )
+    return *operators.only_needed(found, needs), None, None, None
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:

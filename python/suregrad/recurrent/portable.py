@@ -18,9 +18,8 @@ def _history(layer: Layer, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class PortableBackend:
     def saved_layout(self, layer: Layer) -> tuple[int, torch.dtype]:
         time, batch, hidden = layer.state_shape
-        return (time + 1) * batch * 6 * hidden, torch.promote_types(
-            layer.input.dtype, torch.float32
-        )
+        dtype = torch.promote_types(layer.input.dtype, torch.float32)
+        return (time + 1) * batch * 6 * hidden, dtype
 
     def forward(self, layer: Layer, h: Tensor, c: Tensor, saved: Tensor | None) -> None:
         length, dtype = self.saved_layout(layer)

@@ -36,9 +36,7 @@ class CellGradients(NamedTuple):
     values: Tensor  # in `gradient_dtype`, times the block's unit
     exact: Callable[[], Tensor]  # each row's sum, before the unit and the rounding
     rounded: Callable[[], Tensor]  # each row's sum of `values`
-    lost: Callable[
-        [], tuple[Tensor, Tensor]
-    ]  # each target's column, and what rounding took from it
+    lost: Callable[[], tuple[Tensor, Tensor]]  # each target's column, and what rounding took
 
 
 class Products(Protocol):
@@ -163,9 +161,8 @@ class LinearHead:
         """The mean of a sample of rows, in those columns where it outweighs their spread."""
         sample = self._read(self._weight[:: -(-len(self._weight) // 32)], self._dtype)
         mean = sample.mean(0)
-        return mean.masked_fill(~(2 * mean * mean > (sample * sample).mean(0)), 0).to(
-            self.gradient_dtype
-        )
+        outweighs = 2 * mean * mean > (sample * sample).mean(0)
+        return mean.masked_fill(~outweighs, 0).to(self.gradient_dtype)
 
     @functools.cached_property
     def _tile(self) -> Tensor:

@@ -29,6 +29,12 @@ def _dtype(problem: Problem) -> torch.dtype:
     return torch.promote_types(problem.input.dtype, torch.float32)
 
 
+def _zero(*gradients: Tensor | None) -> None:
+    for gradient in gradients:
+        if gradient is not None:
+            gradient.zero_()
+
+
 class _Sweep:
     def __init__(
         self,
@@ -51,9 +57,10 @@ class _Sweep:
             self.products = LinearHead(problem, self.live, gradients, self.dtype, kind.may_wait)
         self._scratch = Scratch(problem.input, self.cell.block * self.cell.tile)
         self._cells = kind(problem, self.products, self._scratch)
-        for gradient in gradients if problem.live == 0 else gradients[:1]:
-            if gradient is not None and problem.live < max(self.live.total, 1):
-                gradient.zero_()
+        if problem.live == 0:
+            _zero(*gradients)
+        elif problem.live < self.live.total:
+            _zero(gradients.input)  # the rows of ignored tokens are never written
 
     def blocks(self, chunk: slice) -> list[Block]:
         step = plan.even_share(_length(chunk), self.cell.block)
@@ -91,8 +98,10 @@ class _Sweep:
         )
         if forward:
             self.products.compute(block, values)
-        if values is not kept:
-            (kept if forward else values).copy_(values if forward else kept)
+            if values is not kept:
+                kept.copy_(values)
+        elif values is not kept:
+            values.copy_(kept)
         return values
 
     @functools.cached_property
@@ -145,9 +154,8 @@ class _Sweep:
 def _split_saved(problem: Problem, saved: Tensor) -> tuple[Tensor, Tensor]:
     """The records, one row a field, and the kept logits."""
     fields, tokens = len(Record._fields), problem.labels.numel()
-    return saved[: fields * tokens].view(fields, tokens, 1), saved[
-        plan.kept_start(tokens, fields) :
-    ]
+    records = saved[: fields * tokens].view(fields, tokens, 1)
+    return records, saved[plan.kept_start(tokens, fields) :]
 
 
 def _two_call_sweep(
