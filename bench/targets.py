@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 import suregrad
 from suregrad.backends import library
 from suregrad.bench import contenders, measure
+from suregrad.bench.run import GRADIENT_TOLERANCE
 from suregrad.bench.workloads import WORKLOADS, Batch, Workload, make_batch
 
 CPU = torch.device("cpu")
@@ -101,6 +103,40 @@ def shapes() -> None:
         ):
             ratio = against_peers(workload, ("eager", "compile"), 3)
             show(f"{workload.name}, {dtype}: speed over the best peer", ratio, ">= 1")
+
+
+def pretrained() -> None:
+    """smol's shape, with SmolLM2's own head and its hidden states on this project's manual."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    text = "".join(page.read_text("utf-8") for page in pages)
+    encode = transformers.AutoTokenizer.from_pretrained(name).encode
+    ids = torch.tensor(encode(text, truncation=True, max_length=SMOL.tokens + 1))
+    with torch.no_grad():
+        hidden = model.model(ids[:-1].view(4, -1)).last_hidden_state.flatten(0, 1)
+    for workload in (SMOL, WORKLOADS["smol-bf16"]):
+        random = make_batch(workload, CPU)
+        operands = (x.detach().to(random.input.dtype) for x in (hidden, model.lm_head.weight))
+        real = Batch(*(x.requires_grad_() for x in operands), ids[1:], random.token_weight)
+        run = contenders.ours(workload, real)
+        mine, on_random, compiled = in_turn(
+            run, contenders.ours(workload, random), contenders.peer("compile", workload, real)
+        )
+        what = f"{workload.name} on real hidden states:"
+        show(f"{what} time over that on random ones", mine / on_random, "about 1")
+        show(f"{what} speed over torch.compile", compiled / mine, ">= 1")
+        pairs = zip(
+            run().gradients, contenders.exact_outcome(workload, real).gradients, strict=True
+        )
+        error = torch.tensor([measure.relative_error(*pair) for pair in pairs]).max().item()
+        show(
+            f"{what} gradient error over its bound",
+            error / GRADIENT_TOLERANCE[workload.dtype],
+            "<= 1",
+        )
 
 
 def recomputed() -> None:
@@ -188,6 +224,7 @@ CHECKS = (
     budget,
     tokens,
     shapes,
+    pretrained,
     recomputed,
     portable,
     cross_entropy,

@@ -96,14 +96,15 @@ def show_costs(model: Any, batch: Batch) -> None:
     heading = f"Forward and backward on {batch.labels.numel()} tokens, {live} of them answers"
     console.print(f"\n{heading}", style="bold")
     table = new_table("suregrad", "stock PyTorch", "stock / suregrad")
-    with console.status("measuring", refresh_per_second=1):
-        ours, stock = compare.step_costs(model, batch)
-    times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, stock)]
-    table.add_row("time", *times, f"{stock.seconds / ours.seconds:.2f}x")
-    if ours.peak_bytes is not None and stock.peak_bytes is not None:
-        peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, stock)]
-        ratio = stock.peak_bytes / max(ours.peak_bytes, 1)
-        table.add_row("peak memory added", *peaks, f"{ratio:.2f}x")
+    for part, measure in (("loss alone", compare.loss_costs), ("whole step", compare.step_costs)):
+        with console.status("measuring", refresh_per_second=1):
+            ours, stock = measure(model, batch)
+        times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, stock)]
+        table.add_row(f"{part}, time", *times, f"{stock.seconds / ours.seconds:.2f}x")
+        if ours.peak_bytes is not None and stock.peak_bytes is not None:
+            peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, stock)]
+            ratio = stock.peak_bytes / max(ours.peak_bytes, 1)
+            table.add_row(f"{part}, peak memory added", *peaks, f"{ratio:.2f}x")
     console.print(table)
 
 

@@ -77,3 +77,11 @@ def costs(model: Any, step: Callable[[], Any], repeats: int = 3) -> list[Cost]:
 def step_costs(model: Any, batch: Batch) -> list[Cost]:
     tensors = trainable(model)
     return costs(model, lambda: _gradients(answer_loss(logits_of(model, batch), batch), tensors))
+
+
+def loss_costs(model: Any, batch: Batch) -> list[Cost]:
+    """Of the head and the loss alone."""
+    head = model.get_output_embeddings()
+    hidden = torch.randn(*batch.labels.shape, head.in_features, requires_grad=True)
+    tensors = [hidden, *trainable(head)]
+    return costs(model, lambda: _gradients(answer_loss(head(hidden), batch), tensors))

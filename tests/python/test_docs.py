@@ -28,7 +28,7 @@ def blocks(page, language):
 
 def commands(program):
     lines = (line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines())
-    return [line for line in lines if line.startswith(f"{program} ")]
+    return [line.partition("#")[0].strip() for line in lines if line.startswith(f"{program} ")]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_the_python_runs_and_trains(page):
 
 @pytest.mark.parametrize("line", commands("suregrad bench"))
 def test_the_benchmarks_run_on_a_small_shape(line, capsys):
-    arguments = shlex.split(line.partition("|")[0], comments=True)[1:]
+    arguments = shlex.split(line.partition("|")[0])[1:]
     small = "--tokens 40 --hidden 16 --vocab 300 --repeats 1 --peers eager"
     assert main([*arguments, *small.split()]) == 0
     assert "eager" in capsys.readouterr().out

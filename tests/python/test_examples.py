@@ -120,7 +120,8 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
         "suregrad found no error",
         "randomly initialised",
         "log_softmax + gather",
-        "stock / suregrad",
+        "loss alone, time",
+        "whole step, time",
     ):
         assert words in printed
     first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()
