@@ -77,6 +77,15 @@ static int64_t last_stride(const sg_tensor *tensor) {
 
 /* ---- A block in float32 ---------------------------------------------------------------------- */
 
+/* Not by way of a double, which would flush a subnormal value to zero. */
+static float read_narrow(int dtype, const void *start, int64_t offset) {
+    if (dtype == SG_FLOAT32) {
+        return ((const float *)start)[offset];
+    }
+    const uint16_t bits = ((const uint16_t *)start)[offset];
+    return dtype == SG_BFLOAT16 ? sg_from_bfloat16(bits) : sg_from_float16(bits);
+}
+
 static sg_values load_block(const sg_kernels *kernels, run from, float *buffer) {
     const int dtype = from.tensor->dtype;
     const int64_t stride = last_stride(from.tensor);
@@ -84,9 +93,7 @@ static sg_values load_block(const sg_kernels *kernels, run from, float *buffer) 
     sg_values block = {buffer, (const char *)buffer, 0, from.count};
     if (stride != 1) {
         for (int i = 0; i < from.count; i++) {
-            buffer[i] = dtype == SG_FLOAT32
-                            ? ((const float *)start)[i * stride]
-                            : (float)sg_read_float(from.tensor, from.offset + i * stride);
+            buffer[i] = read_narrow(dtype, start, i * stride);
         }
         return block;
     }
@@ -145,20 +152,10 @@ static double widen(float value) {
 static void load_wide(run from, double *to) {
     const int64_t stride = last_stride(from.tensor);
     const void *start = sg_address(from.tensor, from.offset);
+    const int dtype = from.tensor->dtype;
     for (int i = 0; i < from.count; i++) {
-        switch (from.tensor->dtype) {
-        case SG_FLOAT64:
-            to[i] = ((const double *)start)[i * stride];
-            break;
-        case SG_FLOAT32:
-            to[i] = widen(((const float *)start)[i * stride]);
-            break;
-        case SG_BFLOAT16:
-            to[i] = widen(sg_from_bfloat16(((const uint16_t *)start)[i * stride]));
-            break;
-        default:
-            to[i] = sg_from_float16(((const uint16_t *)start)[i * stride]);
-        }
+        to[i] = dtype == SG_FLOAT64 ? ((const double *)start)[i * stride]
+                                    : widen(read_narrow(dtype, start, i * stride));
     }
 }
 

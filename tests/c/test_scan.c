@@ -94,6 +94,16 @@ static void huge_and_subnormal_values_keep_their_norm(void **state) {
     check(&wide, NULL);
 }
 
+static void strided_subnormal_values_are_no_zeros(void **state) {
+    (void)state;
+    for (int dtype = 0; dtype < COUNT(DTYPES); dtype++) {
+        sg_tensor tensor = random_tensor(DTYPES[dtype], 0, 200, dtype == 2 ? 1e-6 : 1e-39);
+        tensor.shape[0] = 100;
+        tensor.strides[0] = 2;
+        check(&tensor, NULL);
+    }
+}
+
 static void any_strides(void **state) {
     (void)state;
     for (int dtype = 0; dtype < COUNT(DTYPES); dtype++) {
@@ -159,6 +169,7 @@ int main(void) {
         cmocka_unit_test(sizes_around_a_vector_a_block_and_a_task),
         cmocka_unit_test(one_odd_value_is_found_at_either_end),
         cmocka_unit_test(huge_and_subnormal_values_keep_their_norm),
+        cmocka_unit_test(strided_subnormal_values_are_no_zeros),
         cmocka_unit_test(any_strides),
         cmocka_unit_test(nan_equals_only_nan),
         cmocka_unit_test(threads_do_not_change_the_result),
