@@ -8,6 +8,14 @@
 #define SG_AARCH64 1
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#define SG_SANITIZED 1
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define SG_SANITIZED 1
+#endif
+#endif
+
 #if defined(__GNUC__) || defined(__clang__)
 #define SG_INLINE static inline __attribute__((always_inline))
 #define SG_PRINTF(string, first) __attribute__((format(printf, string, first)))
@@ -26,8 +34,11 @@
 #define SG_STORE_RELAXED(variable, value) (*(variable) = (value))
 #endif
 
-/* Unrolls a short loop of constant length in full, so that its arrays live in registers. */
-#if defined(__clang__)
+/* Unrolls a short loop of constant length in full, so that its arrays live in registers. With
+ * a sanitizer's checks in every copy of the body, that takes minutes to compile. */
+#if defined(SG_SANITIZED)
+#define SG_UNROLL
+#elif defined(__clang__)
 #define SG_UNROLL _Pragma("unroll")
 #elif defined(__GNUC__)
 #define SG_UNROLL _Pragma("GCC unroll 16")

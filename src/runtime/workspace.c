@@ -10,7 +10,7 @@
 
 /* Under AddressSanitizer a poisoned gap follows each buffer, so that overruns inside the one
  * allocation are caught too. */
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(SG_SANITIZED)
 #include <sanitizer/asan_interface.h>
 enum { GAP = SG_CACHE_LINE };
 #else
