@@ -36,7 +36,7 @@ typedef enum sg_status {
     SG_ERROR_LABEL = 3,     /* a label is outside the vocabulary */
     SG_ERROR_BUDGET = 4,    /* memory_budget is below sg_context.least_budget */
     SG_ERROR_MEMORY = 5,    /* an allocation failed, or the caller's workspace is too small */
-    SG_ERROR_OVERFLOW = 6,  /* a size or an offset does not fit the address space */
+    SG_ERROR_OVERFLOW = 6,  /* a size is beyond its limit, or beyond the address space */
     SG_ERROR_ISA = 7,       /* the kernel set is unknown, or this CPU lacks it */
     SG_ERROR_CANCELLED = 8, /* sg_context.cancel returned nonzero */
 } sg_status;
@@ -60,6 +60,12 @@ typedef enum sg_dtype {
 } sg_dtype;
 
 #define SG_MAX_DIMS 8
+
+/* The most tokens in a call, the largest hidden size, and the largest vocabulary or number of
+ * classes. Their products may be larger: a tensor only has to stay below 2^62 bytes, counted both
+ * by its elements and by the reach of its strides. Beyond any limit, SG_ERROR_OVERFLOW comes before
+ * anything is read. */
+#define SG_MAX_SIZE ((int64_t)INT32_MAX)
 
 /* A view of the caller's memory. Strides count elements. Those of an input may be zero or
  * negative; those of an output must give every element its own address. */
@@ -279,6 +285,9 @@ SG_API sg_status sg_forward_backward(const sg_problem *problem, const sg_token_s
                                      const sg_gradients *gradients, sg_context *context);
 
 /* ---- A recurrent layer ----------------------------------------------------------------------- */
+
+/* The largest I and H. T, B and T * B are at most SG_MAX_SIZE. */
+#define SG_MAX_LSTM_WIDTH ((int64_t)1 << 24)
 
 /* For each time step, with the gates' columns in the order i, g, f, o:
  *

@@ -172,3 +172,11 @@ sg_status sg_check_writable(sg_call *call, const char *name, const sg_tensor *te
     }
     return SG_OK;
 }
+
+sg_status sg_check_limit(sg_call *call, const char *name, int64_t size, int64_t limit) {
+    if (size > limit) {
+        return SG_FAIL(call, SG_ERROR_OVERFLOW, "%s is %lld, but the limit is %lld.", name,
+                       (long long)size, (long long)limit);
+    }
+    return SG_OK;
+}

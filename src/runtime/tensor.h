@@ -53,4 +53,7 @@ sg_status sg_check_shape(sg_call *call, const char *name, const sg_tensor *tenso
                          const int64_t *shape, int ndim);
 sg_status sg_check_writable(sg_call *call, const char *name, const sg_tensor *tensor);
 
+/* `name` starts the message, as in "The hidden size". */
+sg_status sg_check_limit(sg_call *call, const char *name, int64_t size, int64_t limit);
+
 #endif

@@ -112,18 +112,62 @@ static void the_two_losses_refuse_each_others_problems(void **state) {
     assert_int_equal(sg_cross_entropy(&logits, &loss, NULL, NULL), SG_OK);
 }
 
-static void sizes_beyond_the_machine_are_a_status(void **state) {
+/* Strides of 0 make any size out of one element. */
+static arguments expanded(arguments call, int64_t tokens, int64_t hidden, int64_t vocab) {
+    sg_problem *problem = &call.problem;
+    problem->input = (sg_tensor){problem->input.data, SG_FLOAT32, 2, {tokens, hidden}, {0}};
+    problem->weight = (sg_tensor){problem->weight.data, SG_FLOAT32, 2, {vocab, hidden}, {0}};
+    problem->target = (sg_tensor){problem->target.data, SG_INT64, 1, {tokens}, {0}};
+    problem->bias.dtype = SG_NONE;
+    call.gradients = sg_gradients_default();
+    return call;
+}
+
+static void sizes_beyond_the_limits_are_refused(void **state) {
+    (void)state;
+    static const char *const NAMES[] = {"number of tokens", "hidden size", "vocabulary's size"};
+    static const int64_t SIZES[] = {SG_MAX_SIZE + 1, (int64_t)1 << 40, (int64_t)1 << 62};
+    arguments valid = arguments_of_size(1, 1, 1);
+    valid.context.memory_budget = INT64_MAX;
+    for (int index = 0; index < 2 * COUNT(NAMES); index++) {
+        valid.context.backend = index % 2;
+        int64_t sizes[] = {1, 1, 1};
+        sizes[index / 2] = SG_MAX_SIZE;
+        arguments call = expanded(valid, sizes[0], sizes[1], sizes[2]);
+        call.context.dry_run = 1;
+        assert_int_equal(run(&call), SG_OK);
+        for (int size = 0; size < COUNT(SIZES); size++) {
+            sizes[index / 2] = SIZES[size];
+            call = expanded(valid, sizes[0], sizes[1], sizes[2]);
+            assert_refused(&valid, &call, SG_ERROR_OVERFLOW,
+                           size < 2 ? NAMES[index / 2] : "overflow");
+        }
+    }
+}
+
+static void a_workspace_beyond_the_machine_is_a_status(void **state) {
     (void)state;
     const arguments valid = arguments_of_size(1, 1, 1);
-    arguments call = valid;
-    /* Strides of 0 make an enormous hidden size out of one element. */
-    for (int power = 46; power <= 56; power += 10) {
-        call.gradients = sg_gradients_default();
-        call.context.memory_budget = INT64_MAX;
-        call.problem.input.shape[1] = call.problem.weight.shape[1] = (int64_t)1 << power;
-        call.problem.input.strides[1] = call.problem.weight.strides[1] = 0;
-        assert_refused(&valid, &call, power == 46 ? SG_ERROR_MEMORY : SG_ERROR_OVERFLOW,
+    for (int power = 19; power <= 28; power += 9) {
+        const int64_t vocab = (int64_t)1 << power;
+        arguments call = expanded(valid, 1, SG_MAX_SIZE, vocab);
+        call.gradients.weight =
+            sg_matrix(valid.gradients.weight.data, SG_FLOAT32, vocab, SG_MAX_SIZE);
+        call.context.backend = SG_BACKEND_REFERENCE;
+        assert_refused(&valid, &call, power == 19 ? SG_ERROR_MEMORY : SG_ERROR_OVERFLOW,
                        "workspace");
+    }
+}
+
+static void only_the_dtype_of_an_absent_gradient_is_read(void **state) {
+    (void)state;
+    for (int32_t backend = SG_BACKEND_NATIVE; backend <= SG_BACKEND_REFERENCE; backend++) {
+        arguments call = arguments_of_size(TOKENS, HIDDEN, VOCAB);
+        call.context.backend = backend;
+        memset(&call.gradients.input, 0x7F, sizeof call.gradients.input);
+        call.gradients.input.dtype = SG_NONE;
+        call.gradients.weight = call.gradients.input;
+        assert_int_equal(run(&call), SG_OK);
     }
 }
 
@@ -248,11 +292,11 @@ static int cancel_at_once(void *polls) {
 static void a_long_call_can_be_cancelled(void **state) {
     (void)state;
     for (int32_t backend = SG_BACKEND_NATIVE; backend <= SG_BACKEND_REFERENCE; backend++) {
-        /* Days of work, from one row of weights. */
+        /* Hours of work, from one row of weights. */
         arguments call = arguments_of_size(20000, 8, 1);
         call.gradients = sg_gradients_default();
         call.problem.bias.dtype = SG_NONE;
-        call.problem.weight.shape[0] = backend == SG_BACKEND_NATIVE ? (int64_t)1 << 36 : 1 << 22;
+        call.problem.weight.shape[0] = backend == SG_BACKEND_NATIVE ? SG_MAX_SIZE : 1 << 22;
         call.problem.weight.strides[0] = 0;
         int polls = 0;
         call.context.backend = backend;
@@ -325,7 +369,9 @@ int main(void) {
         cmocka_unit_test(bad_tensors_are_refused),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(the_two_losses_refuse_each_others_problems),
-        cmocka_unit_test(sizes_beyond_the_machine_are_a_status),
+        cmocka_unit_test(sizes_beyond_the_limits_are_refused),
+        cmocka_unit_test(a_workspace_beyond_the_machine_is_a_status),
+        cmocka_unit_test(only_the_dtype_of_an_absent_gradient_is_read),
         cmocka_unit_test(the_least_budget_is_exact),
         cmocka_unit_test(the_caller_can_own_the_workspace),
         cmocka_unit_test(every_plan_keeps_the_memory_bound),

@@ -144,11 +144,38 @@ static void bad_arguments_leave_the_outputs_untouched(void **state) {
     assert_true(is_untouched(out.gradients.bias.data, 4 * size.hidden * 4));
 }
 
+static sg_status plan(sizes size) {
+    static const float ZERO = 0.0F;
+    const int64_t gates = 4 * size.hidden;
+    void *data = (void *)&ZERO;
+    sg_lstm lstm = sg_lstm_default();
+    lstm.input = (sg_tensor){data, SG_FLOAT32, 3, {size.time, size.batch, size.inputs}, {0}};
+    lstm.kernel = (sg_tensor){data, SG_FLOAT32, 2, {size.inputs, gates}, {0}};
+    lstm.recurrent_kernel = (sg_tensor){data, SG_FLOAT32, 2, {size.hidden, gates}, {0}};
+    lstm.bias = (sg_tensor){data, SG_FLOAT32, 1, {gates}, {0}};
+    sg_context context = test_context();
+    context.dry_run = 1;
+    return sg_lstm_forward(&lstm, NULL, NULL, NULL, 0, &context);
+}
+
+static void the_limits_on_sizes_are_exact(void **state) {
+    (void)state;
+    for (int64_t over = 0; over <= 1; over++) {
+        const sg_status expected = over ? SG_ERROR_OVERFLOW : SG_OK;
+        assert_int_equal(plan((sizes){SG_MAX_SIZE + over, 0, 1, 1}), expected);
+        assert_int_equal(plan((sizes){0, SG_MAX_SIZE + over, 1, 1}), expected);
+        assert_int_equal(plan((sizes){2, SG_MAX_SIZE / 2 + over, 1, 1}), expected);
+        assert_int_equal(plan((sizes){1, 1, SG_MAX_LSTM_WIDTH + over, 1}), expected);
+        assert_int_equal(plan((sizes){1, 1, 1, SG_MAX_LSTM_WIDTH + over}), expected);
+    }
+}
+
 int main(void) {
     struct CMUnitTest tests[] = {
         cmocka_unit_test(float32_matches_the_reference),
         cmocka_unit_test(bfloat16_matches_the_reference),
         cmocka_unit_test(bad_arguments_leave_the_outputs_untouched),
+        cmocka_unit_test(the_limits_on_sizes_are_exact),
     };
     return run_on_each_isa(tests, COUNT(tests));
 }

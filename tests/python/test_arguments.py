@@ -118,8 +118,8 @@ def test_the_least_budget_is_the_least(fast_runner):
 
 @pytest.mark.parametrize("backend", ["native", "reference", "portable"])
 def test_a_failed_allocation_is_a_memory_error(backend):
-    huge = torch.ones(1, 1).expand(2**46, 4).requires_grad_()
-    input, _, target = random_problem(6, 4, 10)
+    huge = torch.ones(1, 1).expand(2**31 - 1, 2**17).requires_grad_()
+    input, _, target = random_problem(6, 2**17, 1)
     with pytest.raises(MemoryError):
         suregrad.linear_cross_entropy(input, huge, target, backend=backend)
 

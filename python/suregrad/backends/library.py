@@ -16,7 +16,7 @@ import torch
 
 from suregrad.errors import BackendError
 
-MAX_DIMS = 8
+MAX_DIMS, MAX_SIZE, MAX_LSTM_WIDTH = 8, 2**31 - 1, 2**24
 DTYPES = {
     torch.float32: 1,
     torch.bfloat16: 2,

@@ -57,6 +57,9 @@ static sg_status check_tensors(sg_job *job) {
                        "at least 1.",
                        (long long)job->hidden, (long long)job->vocab);
     }
+    SG_TRY(sg_check_limit(call, "The number of tokens", job->tokens, SG_MAX_SIZE));
+    SG_TRY(sg_check_limit(call, "The vocabulary's size", job->vocab, SG_MAX_SIZE));
+    SG_TRY(sg_check_limit(call, "The hidden size", job->hidden, SG_MAX_SIZE));
     SG_TRY(sg_check_integers(call, "target", &problem->target));
     SG_TRY(sg_check_shape(call, "target", &problem->target, problem->input.shape, leading));
     if (sg_present(&problem->class_weight)) {
@@ -90,10 +93,11 @@ static sg_status check_options(sg_call *call, const sg_problem *problem) {
     return SG_OK;
 }
 
-static sg_status check_gradient(sg_job *job, const char *name, const sg_tensor *gradient,
+static sg_status check_gradient(sg_job *job, const char *name, sg_tensor *gradient,
                                 const sg_tensor *of) {
     sg_call *call = job->call;
     if (!sg_present(gradient)) {
+        *gradient = (sg_tensor){0}; /* the caller's other fields may hold anything */
         return SG_OK;
     }
     if (!sg_present(of)) {

@@ -31,7 +31,7 @@ static sg_status check_part(const sg_lstm_job *job, part given, bool output, boo
 static sg_status check_parts(const sg_lstm_job *job, bool gradients) {
     const sg_lstm *in = &job->lstm;
     const sg_lstm_gradients *out = &job->gradients;
-    const int64_t gates = sg_mul(4, job->hidden);
+    const int64_t gates = 4 * job->hidden;
     const part parts[PARTS] = {
         {"lstm.input", &in->input, 3, {job->time, job->batch, job->inputs}},
         {"lstm.kernel", &in->kernel, 2, {job->inputs, gates}},
@@ -61,6 +61,22 @@ static sg_status check_parts(const sg_lstm_job *job, bool gradients) {
     return SG_OK;
 }
 
+static sg_status check_sizes(const sg_lstm_job *job) {
+    sg_call *call = job->call;
+    SG_TRY(sg_check_limit(call, "The number of time steps", job->time, SG_MAX_SIZE));
+    SG_TRY(sg_check_limit(call, "The batch size", job->batch, SG_MAX_SIZE));
+    SG_TRY(sg_check_limit(call, "Time steps * batch size", job->time * job->batch, SG_MAX_SIZE));
+    SG_TRY(sg_check_limit(call, "The input size", job->inputs, SG_MAX_LSTM_WIDTH));
+    SG_TRY(sg_check_limit(call, "The hidden size", job->hidden, SG_MAX_LSTM_WIDTH));
+    /* Below this, no product of two sizes and a small constant can overflow. */
+    const int64_t widest = sg_max(job->inputs, job->hidden);
+    const int64_t longest = sg_mul(sg_add(job->time, 1), sg_add(job->batch, 1));
+    if (sg_mul(sg_mul(sg_max(widest, longest), sg_add(widest, 256)), 64) >= SG_SIZE_LIMIT) {
+        return SG_FAIL(call, SG_ERROR_OVERFLOW, "These shapes do not fit the address space.");
+    }
+    return SG_OK;
+}
+
 static sg_status check_layer(sg_lstm_job *job, const sg_lstm *given) {
     sg_call *call = job->call;
     const sg_lstm *lstm = &job->lstm;
@@ -80,12 +96,7 @@ static sg_status check_layer(sg_lstm_job *job, const sg_lstm *given) {
     job->batch = lstm->input.shape[1];
     job->inputs = lstm->input.shape[2];
     job->hidden = lstm->recurrent_kernel.shape[0];
-    /* Below this, no product of two sizes and a small constant can overflow. */
-    const int64_t widest = sg_max(job->inputs, job->hidden);
-    const int64_t longest = sg_mul(sg_add(job->time, 1), sg_add(job->batch, 1));
-    if (sg_mul(sg_mul(sg_max(widest, longest), sg_add(widest, 256)), 64) >= SG_SIZE_LIMIT) {
-        return SG_FAIL(call, SG_ERROR_OVERFLOW, "These shapes do not fit the address space.");
-    }
+    SG_TRY(check_sizes(job));
     if (sg_present(&lstm->update)) {
         const int64_t shape[] = {job->time, job->batch, job->hidden};
         SG_TRY(sg_check_floats(call, "lstm.update", &lstm->update));
