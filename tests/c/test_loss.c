@@ -108,6 +108,19 @@ static void every_option_matches_the_reference(void **state) {
     }
 }
 
+/* Any weight that the padding behind it had would multiply its distance from the top. */
+static void smoothing_counts_a_lone_last_entry_once(void **state) {
+    (void)state;
+    for (int64_t hidden = 0; hidden <= 1; hidden++) {
+        const int64_t vocab = hidden > 0 ? 193 : 2049;
+        const sg_problem problem = random_problem(SG_FLOAT32, 1, hidden, vocab);
+        sg_write_float(hidden > 0 ? &problem.bias : &problem.input, vocab - 1, -1e4);
+        sg_loss loss = sg_loss_default();
+        loss.label_smoothing = 0.5;
+        check_loss(&problem, loss, INPUT);
+    }
+}
+
 static double *random_doubles(int64_t count) {
     return random_tensor(SG_FLOAT64, 0, count, 8.0).data;
 }
@@ -263,6 +276,11 @@ static void a_loss_worked_by_hand_comes_out(void **state) {
     assert_int_equal(sg_linear_cross_entropy(&problem, &loss, NULL, &context), SG_OK);
     assert_near(loss.value, log(4.0 / 3), 1e-7);
     assert_near(loss.denominator, 3.0, 0.0);
+    const float class_weight[] = {2.0F, 5.0F};
+    problem.class_weight = sg_vector(class_weight, SG_FLOAT32, 2);
+    problem.shift = 0;
+    assert_int_equal(sg_linear_cross_entropy(&problem, &loss, NULL, &context), SG_OK);
+    assert_near(loss.value, (2 * log(4.0) + 15 * log(4.0 / 3)) / 17, 1e-7);
 }
 
 int main(void) {
@@ -271,6 +289,7 @@ int main(void) {
         cmocka_unit_test(the_reference_matches_its_finite_differences),
         cmocka_unit_test(plain_losses_match_the_reference),
         cmocka_unit_test(every_option_matches_the_reference),
+        cmocka_unit_test(smoothing_counts_a_lone_last_entry_once),
         cmocka_unit_test(backward_is_right_however_much_was_kept),
         cmocka_unit_test(negative_and_transposed_strides_are_followed),
         cmocka_unit_test(results_do_not_depend_on_the_threads),

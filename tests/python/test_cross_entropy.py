@@ -89,6 +89,12 @@ def test_smoothing_survives_a_large_offset(runner, offset, classes):
     )
 
 
+def test_a_saturated_softcap_keeps_its_small_gradients(runner):
+    logits, target = 20 + 4 * torch.rand(8, 100), torch.randint(100, (8,))
+    logits[:, ::2] *= -1
+    check_cross_entropy(runner, logits.requires_grad_(), target, torch.tensor(1.0), softcap=3.0)
+
+
 def test_ignored_rows_are_never_read(runner):
     logits, target = torch.randn(6, 9), torch.tensor([1, -100, 2, -100, 3, 4])
     logits[target < 0] = math.nan

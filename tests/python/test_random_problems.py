@@ -61,7 +61,8 @@ def test_loss_and_gradients_match_float64(runner, dtype, data):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_rows_that_are_long_enough_for_every_threads_main_loop(fast_runner, dtype):
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_rows_that_are_long_enough_for_every_threads_main_loop(fast_runner, dtype, scale):
     input, weight, target = random_problem(40, 8, 9001, dtype)
     target[:4] = torch.tensor([0, 2047, 2048, 9000])
-    check_loss(fast_runner, input, weight, target, upstream=torch.tensor(64.0))
+    check_loss(fast_runner, input, weight, target, upstream=torch.tensor(64.0), logit_scale=scale)
