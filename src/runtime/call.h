@@ -34,7 +34,7 @@ void sg_set_message(sg_call *call, const char *format, ...) SG_PRINTF(2, 3);
 sg_status sg_call_begin(sg_call *call, sg_context *context);
 sg_status sg_call_end(sg_call *call, sg_status status);
 
-/* Copies a caller's struct that starts with struct_size. Fields that it lacks become zero. */
+/* Copies a caller's struct that starts with struct_size. Fields beyond `size` must be zero. */
 sg_status sg_read_struct(sg_call *call, const char *name, const void *from, void *to, size_t size);
 
 /* Asks the caller's cancel function if it is due. Only the calling thread may poll. */

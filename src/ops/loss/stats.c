@@ -155,11 +155,11 @@ static sg_status backward(sg_call *call, const sg_problem *problem, const void *
     arrays objective = {0};
     SG_TRY(start(&job, call, problem, gradients, &objective));
     SG_TRY(want_gradients(&job, given));
+    if (saved != NULL || !call->context.dry_run) {
+        SG_TRY(attach_saved(&job, saved, saved_size));
+    }
     if (!call->context.dry_run) {
-        SG_TRY(attach_saved(&job, saved, saved_size));
         SG_TRY(check_saved(&job));
-    } else if (saved != NULL) {
-        SG_TRY(attach_saved(&job, saved, saved_size));
     }
     return job.backward ? sg_run_job(&job) : SG_OK;
 }
