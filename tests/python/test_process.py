@@ -1,6 +1,8 @@
 """Living in a user's process: imports, signals, threads, forks and memory."""
 
 import concurrent.futures
+import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -48,6 +50,63 @@ def test_ctrl_c_ends_a_long_call(backend):
     assert torch.equal(suregrad.linear_cross_entropy(*small, backend=backend), expected)
 
 
+def timed(call):
+    """Its result, and its seconds of user time, which a busy machine does not lengthen."""
+    gc.disable()
+    try:
+        start = os.times().user
+        return call(), os.times().user - start
+    finally:
+        gc.enable()
+
+
+def seconds_until_interrupted(call):
+    """Raises what Ctrl-C does, a little way into the call."""
+
+    def interrupted():
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            call()
+
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        return timed(interrupted)[1]
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def long_loss(backend):
+    input, weight, target = random_problem(8192 if backend == "native" else 32, 256, 16_384)
+
+    def run(tokens=None):
+        options = {"reduction": "none", "memory_budget": 8 << 20, "backend": backend}
+        return suregrad.linear_cross_entropy(input[:tokens], weight, target[:tokens], **options)
+
+    return run, weight
+
+
+def long_lstm(backend):
+    lstm = suregrad.LSTM(512, 512, backend=backend)
+    input = torch.randn(512, 32 if backend == "native" else 2, 512)
+    return lambda steps=None: lstm(input[:steps])[0], lstm.kernel
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no timer of CPU time")
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("make", [long_loss, long_lstm])
+def test_ctrl_c_ends_forward_and_backward_and_leaves_no_gradient(make, backend):
+    torch.set_num_threads(1)
+    run, parameter = make(backend)
+    expected = torch.autograd.grad(run(2).sum(), parameter)[0]
+    result, whole_forward = timed(run)
+    assert seconds_until_interrupted(run) < 0.7 * whole_forward
+    # A whole backward has at least twice the work of forward.
+    assert seconds_until_interrupted(result.sum().backward) < whole_forward
+    assert parameter.grad is None
+    assert torch.equal(torch.autograd.grad(run(2).sum(), parameter)[0], expected)
+
+
 def test_calls_from_several_threads(fast_runner):
     problems = [random_problem(100 + 10 * index, 16, 2000) for index in range(8)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -69,6 +128,29 @@ def test_a_forked_data_loader_worker():
         "multiprocessing_context": "fork",
     }
     assert list(torch.utils.data.DataLoader([problem], collate_fn=loss_of, **options)) == [expected]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+def test_a_fork_after_threaded_calls_disturbs_neither_process():
+    torch.set_num_threads(2)
+    input, weight, target = random_problem(300, 4, 30_000)  # its logits are kept in the pool
+    lstm, sequence = suregrad.LSTM(8, 200), torch.randn(3, 4, 8)
+    waiting, output = [suregrad.linear_cross_entropy(input, weight, target)], lstm(sequence)[0]
+    gradient = torch.autograd.grad(waiting[0], input, retain_graph=True)[0]
+
+    def child():
+        torch.set_num_threads(1)  # as torch itself needs after a fork
+        value = waiting.pop().item()  # which frees those logits for the next call
+        assert suregrad.linear_cross_entropy(input, weight, target).item() == value
+        assert suregrad.linear_cross_entropy(-input, weight, target).item() != value
+        assert torch.equal(lstm(sequence)[0], output)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
+    assert torch.equal(torch.autograd.grad(waiting[0], input)[0], gradient)
+    assert torch.equal(lstm(sequence)[0], output)
 
 
 def test_a_large_buffer_is_reused_only_once_it_is_free():

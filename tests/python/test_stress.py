@@ -1,0 +1,142 @@
+"""Sizes and numbers of calls far beyond the usual. Each check runs in a process of its own."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import oracle
+import suregrad
+from support import LOSS_TOLERANCE, assert_close, in_float64, random_problem, run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sizes are read from /proc")
+
+
+def in_own_process(check, *arguments):
+    run_python(__file__, check.__name__, *arguments)
+
+
+def memory_bytes():
+    """Of the address space, and of what is resident."""
+    pages = Path("/proc/self/statm").read_text().split()[:2]
+    return [int(count) * os.sysconf("SC_PAGE_SIZE") for count in pages]
+
+
+def cap_memory(spare_bytes):
+    import resource
+
+    cap = memory_bytes()[0] + spare_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+
+
+def many_tokens(backend):
+    # Tokens are drawn from a few distinct ones, whose float64 loss is quick to compute.
+    rows, weight, labels = random_problem(128, 32, 16_384)
+    drawn = torch.randint(len(rows), (20_480,))
+    counts = drawn.bincount()
+    exact = in_float64(rows), in_float64(weight)
+    expected = oracle.linear_cross_entropy(*exact, labels, token_weight=counts)
+    expected.backward()
+    suregrad.linear_cross_entropy(rows, weight.detach(), labels, backend=backend).backward()
+    input = rows.detach()[drawn].requires_grad_()
+
+    cap_memory(512 << 20)
+    with pytest.raises(RuntimeError, match="allocate"):
+        F.linear(input, weight)
+    loss = suregrad.linear_cross_entropy(input, weight, labels[drawn], backend=backend)
+    loss.backward()
+    assert_close(loss, expected, LOSS_TOLERANCE)
+    assert_close(input.grad, (exact[0].grad / counts[:, None])[drawn], 2e-5)
+    assert_close(weight.grad, exact[1].grad, 2e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("backend", ["native", "portable"])
+def test_ten_times_the_tokens_run_where_their_logits_would_not_fit(backend):
+    in_own_process(many_tokens, backend)
+
+
+def expanded(*shape, dtype=torch.float32):
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def calls_of_size(size, backend):
+    """Each with the words of its error."""
+    one, tall, wide = expanded(1, 1), expanded(size, 1), expanded(1, size)
+    label, labels = expanded(1, dtype=torch.int64), expanded(size, dtype=torch.int64)
+    for function in (suregrad.linear_cross_entropy, suregrad.token_stats):
+        yield "number of tokens", lambda f=function: f(tall, one, labels, backend=backend)
+        yield "hidden size", lambda f=function: f(wide, wide, label, backend=backend)
+        yield "vocabulary's size", lambda f=function: f(one, tall, label, backend=backend)
+    yield "number of tokens", lambda: suregrad.cross_entropy(tall, labels, backend=backend)
+    yield "number of classes", lambda: suregrad.cross_entropy(wide, label, backend=backend)
+    yield "number of tokens", lambda: suregrad.global_divisor([labels])
+    lstm = suregrad.LSTM(1, 1, zoneout=0.1, backend=backend)
+    yield "time steps", lambda: lstm(expanded(size, 1, 1))
+    yield "time steps", lambda: lstm(expanded(size, 0, 1))
+    yield "batch size", lambda: lstm(expanded(2, size // 2, 1))
+    yield "input_size", lambda: suregrad.LSTM(size, 1, backend=backend)
+    yield "hidden_size", lambda: suregrad.LSTM(1, size, backend=backend)
+
+
+def absurd_sizes():
+    cap_memory(512 << 20)
+    for size in (2**31, 2**40, 2**62):
+        for backend in ("native", "reference", "portable"):
+            for words, call in calls_of_size(size, backend):
+                with pytest.raises(ValueError, match=f"{words} is {size}, but the limit is"):
+                    call()
+
+
+def test_sizes_beyond_the_limits_are_refused():
+    in_own_process(absurd_sizes)
+
+
+def fused_step():
+    """It ends in `linear_cross_entropy`, on the least work that threads share."""
+    model = nn.Sequential(nn.Linear(32, 1024))
+    suregrad.fuse(model, head=model[0], strict=True)
+    input, _, target = random_problem(32, 32, 1024)
+    return lambda: F.cross_entropy(model(input), target).backward()
+
+
+def lstm_step():
+    lstm, input = suregrad.LSTM(4, 100, zoneout=0.1), torch.randn(2, 2, 4)
+    return lambda: lstm(input)[0].sum().backward()
+
+
+def resources_after(step, calls):
+    for _ in range(calls):
+        step()
+    gc.collect()
+    threads, descriptors = (len(os.listdir(f"/proc/self/{each}")) for each in ("task", "fd"))
+    return memory_bytes()[1], sys.getallocatedblocks(), threads, descriptors
+
+
+def many_calls():
+    for make in (fused_step, lstm_step):
+        step = make()
+        before, after = resources_after(step, 300), resources_after(step, 10_000)
+        resident, objects, threads, descriptors = (
+            b - a for a, b in zip(before, after, strict=True)
+        )
+        # The interpreter's and the allocator's caches fill up, by about a quarter of these bounds.
+        assert resident < 4 << 20, (make.__name__, resident)
+        assert objects < 2500, (make.__name__, objects)
+        assert threads == descriptors == 0, (make.__name__, threads, descriptors)
+
+
+@pytest.mark.sweep
+def test_ten_thousand_calls_leave_nothing_behind():
+    in_own_process(many_calls)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    globals()[sys.argv[1]](*sys.argv[2:])
