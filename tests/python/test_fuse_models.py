@@ -33,6 +33,14 @@ def is_fused(model):
     return type(model(TOKENS).logits) is not torch.Tensor
 
 
+def misaligned(model):
+    """As transformers maps the weights from a safetensors file whose header is not padded."""
+    for parameter in model.parameters():
+        memory = bytearray(b"\0" + parameter.detach().numpy().tobytes())
+        parameter.data = torch.frombuffer(memory, dtype=torch.float32, offset=1).view_as(parameter)
+    return model
+
+
 def stirred(model):
     """LoRA's B starts at zero, which would hide it."""
     torch.manual_seed(2)
@@ -293,3 +301,18 @@ def test_the_sft_trainer(smoothing, tmp_path):
         ),
         tolerance=1e-4,
     )
+
+
+def test_weights_at_odd_addresses_are_fused_and_diagnosed():
+    stock = causal_lm()
+    model = suregrad.fuse(misaligned(copy.deepcopy(stock)))
+    assert is_fused(model)
+    assert torch.equal(own_loss(model), own_loss(suregrad.fuse(stock)))
+    assert suregrad.diagnose(model, lambda: own_loss(model), adamw(model)).findings == []
+
+
+def test_deferred_logits_are_not_taken_for_another_device():
+    model = suregrad.fuse(causal_lm())
+    report = suregrad.diagnose(model, lambda: own_loss(model) * torch.inf, adamw(model))
+    assert report.errors[0].kind == "non_finite"
+    assert "the CPU" not in report.errors[0].cures

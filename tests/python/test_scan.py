@@ -21,3 +21,11 @@ def test_it_agrees_with_float64(dtype, missing, monkeypatch):
     assert (found.largest, found.different) == (finite.abs().max(), 1)
     assert found.norm == pytest.approx(float(finite.norm()), rel=1e-6)
     assert found.error_norm == pytest.approx(float(other[5, 5].double() - x[5, 5]), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_it_reads_a_tensor_at_an_odd_address(dtype):
+    x = torch.randn(9, 7).to(dtype)
+    memory = bytearray(b"\0" + x.view(torch.uint8).numpy().tobytes())
+    odd = torch.frombuffer(memory, dtype=dtype, offset=1).view_as(x)
+    assert scan(odd, odd) == scan(x, x)

@@ -133,7 +133,7 @@ def applicable(steps: Steps, evidence: Evidence, compiled: bool) -> dict[str, Se
         found[FLOAT32] = lambda: _float32(steps, evidence, compiled)
     if evidence.fused_attention:
         found[MATH_ATTENTION] = lambda: sdpa_kernel(SDPBackend.MATH)
-    if evidence.devices - {"cpu"}:
+    if evidence.devices - {"cpu", "meta"}:  # deferred logits work out their shapes on meta
         methods = {Tensor.cuda: lambda tensor, *args, **kwargs: tensor}
         found[CPU] = lambda: _converted(steps, _on_cpu, methods, compiled)
     return found

@@ -58,6 +58,8 @@ def _real(tensor: Tensor) -> Tensor:
         tensor = torch.view_as_real(tensor.detach().resolve_conj())
     if tensor.dtype not in library.DTYPES:
         tensor = tensor.detach().float()
+    if tensor.data_ptr() % tensor.element_size():  # as when mapped from an older safetensors file
+        tensor = host.copy(tensor)
     return tensor.detach().reshape(-1) if tensor.ndim > library.MAX_DIMS else tensor
 
 

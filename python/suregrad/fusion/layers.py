@@ -104,8 +104,17 @@ def settings_of(layer: nn.Module) -> Settings | None:
     return vars(layer).get(_SETTINGS)
 
 
+def _align(owner: nn.Module) -> None:
+    """Weights mapped from an older safetensors file may start at an address that C cannot read."""
+    for each in owner.parameters(recurse=False):
+        dense = type(each) is nn.Parameter and each.is_cpu and each.layout == torch.strided
+        if dense and each.data_ptr() % each.element_size():
+            each.data = each.data.clone()
+
+
 def swap(layer: nn.Module, settings: Settings, lender: nn.Module | None = None) -> None:
     """`lender` holds the weight of a layer that has none of its own."""
+    _align(layer if lender is None else lender)
     if lender is not None:
         vars(layer)[_LENDER] = lender
     if not isinstance(layer, Fused):
