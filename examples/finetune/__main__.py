@@ -34,7 +34,12 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", help=f"a hub name or a folder (default: {models.DEFAULT_MODELS[0]})")
     data = Path(__file__).with_name("bookings.jsonl")
-    add("--data", type=Path, default=data, help='JSON Lines with "input_text" and "output_json"')
+    add(
+        "--data",
+        type=Path,
+        default=data,
+        help='JSON Lines or a JSON array, with "input_text" and "output_json"',
+    )
     add("--steps", type=count, default=24)
     add("--batch-size", type=count, default=4)
     add("--max-length", type=count, default=384, help="tokens of a record (default: 384)")

@@ -1,4 +1,4 @@
-"""Reads a JSON Lines file of prompts and answers."""
+"""Reads prompts and answers from a JSON Lines file, or from a JSON array."""
 
 import codecs
 import json
@@ -53,10 +53,16 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse(line: str) -> Record:
+    if line == "{":
+        raise ValueError("a record that is spread over several lines")
     try:
         fields = json.loads(line, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON at column {error.colno} ({error.msg})") from None
+    return _record(fields)
+
+
+def _record(fields: Any) -> Record:
     if not isinstance(fields, dict):
         raise ValueError("not a JSON object")
     for name in ("input_text", "output_json"):
@@ -74,9 +80,25 @@ def _parse(line: str) -> Record:
     return Record(prompt, answer)
 
 
-def read_records(path: Path) -> list[Record]:
+def _read_array(path: Path, text: str) -> list[Record]:
+    try:
+        items = json.loads(text, object_pairs_hook=_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} starts as a JSON array, but is not one: {error}.") from None
     records = []
-    for number, line in enumerate(_LINE_END.split(_decode(path)), start=1):
+    for number, fields in enumerate(items, start=1):
+        try:
+            records.append(_record(fields))
+        except ValueError as error:
+            raise DataError(
+                f"{path}, record {number}: {error}. Each record must be like {EXAMPLE}."
+            ) from None
+    return records
+
+
+def _read_lines(path: Path, whole: str) -> list[Record]:
+    records = []
+    for number, line in enumerate(_LINE_END.split(whole), start=1):
         # Files that were joined have a byte-order mark on more lines than the first.
         if text := line.lstrip("\ufeff").strip():
             try:
@@ -85,6 +107,12 @@ def read_records(path: Path) -> list[Record]:
                 raise DataError(
                     f"{path}, line {number}: {error}. Each line must be like {EXAMPLE}."
                 ) from None
+    return records
+
+
+def read_records(path: Path) -> list[Record]:
+    text = _decode(path).lstrip("\ufeff")
+    records = (_read_array if text.lstrip().startswith("[") else _read_lines)(path, text)
     if not records:
         raise DataError(f"{path} has no records. Each line must be like {EXAMPLE}.")
     return records

@@ -47,6 +47,7 @@ def test_a_data_file_reads_the_same_however_it_was_saved(tmp_path, data):
     [
         (b'{"input_text": "a", ', "not valid JSON"),
         (b"[1]", "not a JSON object"),
+        (b'{\n  "input_text": "a",\n  "output_json": 1\n}', "spread over several lines"),
         (b'{"input_text": "a"}', 'no "output_json"'),
         (b'{"input_text": 3, "output_json": 1}', "not a string"),
         (b'{"input_text": "a", "output_json": " "}', "is empty"),
@@ -59,6 +60,27 @@ def test_a_bad_line_is_named_by_number(tmp_path, line, words):
     (tmp_path / "data.jsonl").write_bytes(LINES[0].encode() + b"\r\n\r\n" + line)
     with pytest.raises(DataError, match=f"line 3: .*{words}"):
         read_records(tmp_path / "data.jsonl")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_reads_like_its_lines(tmp_path, indent):
+    text = json.dumps([json.loads(line) for line in LINES], indent=indent)
+    (tmp_path / "data.json").write_text(text, encoding="utf-8-sig")
+    assert read_records(tmp_path / "data.json") == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"[{LINES[1]}, {{}}]", 'record 2: no "input_text"'),
+        (f"[\n{LINES[1]}\n{LINES[1]}]", "line 3"),
+        ("[]", "has no records"),
+    ],
+)
+def test_the_fault_in_a_json_array_is_located(tmp_path, text, words):
+    (tmp_path / "data.json").write_text(text)
+    with pytest.raises(DataError, match=words):
+        read_records(tmp_path / "data.json")
 
 
 @pytest.mark.parametrize(
