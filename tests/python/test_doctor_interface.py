@@ -66,3 +66,18 @@ def test_what_does_not_apply_keeps_its_key_in_the_json():
     report = suregrad.Report([suregrad.Finding("no_labels", "error", "message", "fix")])
     (finding,) = json.loads(report.to_json())["findings"]
     assert list(finding.values())[4:] == [[], None, None, None, [], [], {}, None]
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_whole_step_that_clears_its_gradients_must_not_return_its_loss(detached):
+    model, forward, optimizer = classifier(mlp())
+
+    def step():
+        loss = forward()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach() if detached else loss
+
+    with pytest.raises(TypeError, match="Return None instead"):
+        suregrad.diagnose(model, step, optimizer)

@@ -141,6 +141,27 @@ def test_norm_weights_that_bfloat16_cannot_move_are_a_warning():
     assert all("norm" in name for name in finding.parameters)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_step_that_moves_only_the_weights_close_to_zero_is_a_warning(dtype):
+    model = nn.Linear(64, 64, bias=False, dtype=dtype)
+    nn.init.constant_(model.weight, 0.5)
+    nn.init.constant_(model.weight[:2], 1e-6)
+    inputs = torch.ones(64, dtype=dtype)
+    report = suregrad.diagnose(
+        model, lambda: model(inputs).sum(), torch.optim.SGD(model.parameters(), 1e-6)
+    )
+    assert report.ok
+    expected = [("update_lost", ["weight"])] if dtype == torch.bfloat16 else []
+    assert [(x.kind, x.parameters) for x in report.findings] == expected
+    assert all("only about 3.2% of their elements" in x.message for x in report.findings)
+
+
+def test_a_layer_left_out_of_the_optimizer_is_to_be_added():
+    model = mlp()
+    setup = classifier(model, optimizer=adamw(model[0]))
+    assert only_error(setup, "not_in_optimizer").fix.startswith("Add them to a group")
+
+
 def test_updates_that_are_all_lost_are_an_error():
     model = mlp().bfloat16()
     setup = classifier(model, optimizer=torch.optim.SGD(model.parameters(), 1e-9))

@@ -124,6 +124,25 @@ def test_checkpoints_of_different_models(tmp_path, inspect):
     assert "share no" in inspect(tmp_path / "a", "--against", tmp_path / "b")[1]
 
 
+@pytest.mark.parametrize("prefix", ["module.", "model._orig_mod."])
+def test_a_wrapped_checkpoint_is_compared_with_a_plain_one(tmp_path, inspect, prefix):
+    plain = {name: torch.randn(2, 2) for name in ("weight", "head.weight")}
+    wrapped = {f"{prefix}weight": plain["weight"] + 1, f"{prefix}head.weight": plain["head.weight"]}
+    a, b = tmp_path / "a", tmp_path / "b"
+    save_file(plain, a)
+    save_file(wrapped, b)
+    assert inspect(a, "--against", b) == (1, [("update_lost", "error", ["head.weight"])])
+    assert inspect(b, "--against", a) == (1, [("update_lost", "error", [f"{prefix}head.weight"])])
+
+
+def test_two_prefixes_that_fit_alike_are_not_guessed_between(tmp_path, inspect):
+    torch.save({key: {"w": torch.randn(2, 2)} for key in ("model", "ema")}, tmp_path / "a")
+    save_file({"w": torch.randn(2, 2)}, tmp_path / "b")
+    status, message = inspect(tmp_path / "a", "--against", tmp_path / "b")
+    assert status == 2
+    assert "holds model.w and ema.w; the second holds w." in message
+
+
 def test_names_are_printed_as_text(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     save_file({"[red]\x1b[2J\n:smile:é": torch.zeros(2, 2)}, tmp_path / "odd")

@@ -1,5 +1,7 @@
 """Trouble that starts after some healthy steps."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -149,3 +151,15 @@ def test_close_removes_the_hooks(setup):
 def test_bad_options(setup, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         suregrad.Monitor(setup.model, setup.optimizer, **options)
+
+
+def test_a_learning_rate_that_stays_at_zero_gives_one_warning(setup):
+    with suregrad.Monitor(setup.model, setup.optimizer):
+        for rate, steps in [(0, 2), (1e-3, 1), (0, 2)]:
+            setup.optimizer.param_groups[0]["lr"] = rate
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                train(setup, steps)
+        with pytest.warns(suregrad.TrainingWarning, match="learning rate of 0") as caught:
+            train(setup, 5)
+    assert len(caught) == 1

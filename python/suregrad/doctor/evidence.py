@@ -46,6 +46,7 @@ class History:
     ended_at_zero: bool = False  # after the latest backward pass that gave it a gradient
     copied_into: bool = False  # as from a master copy
     moved: bool = False
+    share_moved: float = 0.0  # of its elements with a gradient: the most in one step
     unmoved_because: str = ""  # see updates.py
     rate: float | None = None
     dropped_by: Site | None = None  # a custom Function that gave it None

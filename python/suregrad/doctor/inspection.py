@@ -1,6 +1,7 @@
 """Finds the traces of a failed run in a checkpoint: NaNs, zeros, and weights that never moved."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from suregrad.doctor import scan
@@ -25,7 +26,7 @@ _TROUBLES = {
         "update_lost",
         ERROR,
         "the same values in both checkpoints",
-        f"Nothing, if they are frozen. Otherwise: {_RUN}",
+        f"{_RUN} If they are frozen, nothing is wrong.",
     ),
     "mask": ("non_finite", WARNING, "infinities", "Nothing, if they are masks or bookkeeping."),
     "zero vector": ("zero_gradient", WARNING, "only zeros", "Nothing, if they are not trained."),
@@ -48,9 +49,27 @@ def _trouble(name: str, shape: tuple[int, ...], found: Summary, compared: bool) 
     return f"same {form}" if compared and not found.different else None
 
 
+def _unwrapped(long: Collection[str], short: Collection[str]) -> dict[str, str]:
+    """Pairs names by taking off the prefix that pairs the most, unless another does as well."""
+    by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in long:
+        for at, character in enumerate(name):
+            if character == "." and name[at + 1 :] in short:
+                by_prefix[name[:at]][name] = name[at + 1 :]
+    best, second = [*sorted(by_prefix.values(), key=len, reverse=True), {}, {}][:2]
+    return best if len(best) > len(second) else {}
+
+
+def _counterparts(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
+    """One may be wrapped: by DDP or torch.compile, or in a dict beside the optimizer's state."""
+    same = {name: name for name in ours if name in theirs}
+    return same or _unwrapped(ours, theirs) or {v: k for k, v in _unwrapped(theirs, ours).items()}
+
+
 class _Inspection:
     def __init__(self, checkpoint: Checkpoint, other: Checkpoint | None) -> None:
         self._checkpoint, self._other = checkpoint, other
+        self._names = _counterparts(checkpoint.places, other.places if other else ())
         self.troubles: dict[str | None, list[str]] = defaultdict(list)
         self.skipped: dict[str, list[str]] = defaultdict(list)
         self.compared = 0
@@ -60,9 +79,9 @@ class _Inspection:
         if other is None:
             return None
         if (
-            name in other.places
-            and other.tensor(name).shape == shape
-            and scan.is_scannable(other.tensor(name))
+            name in self._names
+            and other.tensor(self._names[name]).shape == shape
+            and scan.is_scannable(other.tensor(self._names[name]))
         ):
             self.compared += 1
             return other
@@ -79,7 +98,7 @@ class _Inspection:
             return
         other, found = self._partner(name, shape), Summary()
         for index in pieces_of(shape):
-            beside = other.piece(name, index) if other else None
+            beside = other.piece(self._names[name], index) if other else None
             found = found.merged(scan.scan(self._checkpoint.piece(name, index), beside))
         self.troubles[_trouble(name, shape, found, other is not None)].append(name)
 
@@ -92,8 +111,10 @@ def inspect(path: Path, against: Path | None = None) -> Report:
             progress.tick(f"{number:,} of {counted(len(checkpoint.places), 'tensor')}")
             inspection.examine(name)
     if other and not inspection.compared:
+        ours, theirs = (listed(list(x.places), 2) or "nothing" for x in (checkpoint, other))
         raise CheckpointError(
-            f"{path} and {against} share no floating-point tensor by name and shape."
+            f"{path} and {against} share no floating-point tensor by name and shape. The first "
+            f"holds {ours}; the second holds {theirs}."
         )
     total = sum(map(len, inspection.troubles.values()))
     report = Report(verified={"tensor": total})

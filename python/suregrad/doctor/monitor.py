@@ -69,6 +69,11 @@ def _is_inner_step(optimizer: Optimizer) -> bool:
     return depth > 1
 
 
+def _warn_of(finding: Finding) -> None:
+    finding.severity = WARNING
+    warnings.warn(str(finding), TrainingWarning, stacklevel=2)
+
+
 class Monitor:
     """Checks gradients before `optimizer.step()` and weights after it, and raises `TrainingError`.
 
@@ -91,6 +96,8 @@ class Monitor:
         self._steps = self._checks = 0
         self._dead: Counter[Tensor] = Counter()
         self._unmoved: Counter[Tensor] = Counter()
+        self._parked: Counter[Tensor] = Counter()  # checks in a row at a learning rate of 0
+        self._warned_of_rate: set[Tensor] = set()
         self._was_alive: set[Tensor] = set()
         self._came_back: set[Tensor] = set()  # after a gap, as under LayerDrop
         self._warned: set[Tensor] = set()
@@ -127,8 +134,7 @@ class Monitor:
     def _warn(self, parameters: Sequence[Tensor], finding: Finding) -> None:
         if not self._warned.issuperset(parameters):
             self._warned.update(parameters)
-            finding.severity = WARNING
-            warnings.warn(str(finding), TrainingWarning, stacklevel=2)
+            _warn_of(finding)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if _is_inner_step(optimizer):
@@ -168,6 +174,7 @@ class Monitor:
                 self._checks += 1
                 self._alive = [x for x, size in sizes.items() if size > 0]
                 self._check_dead(list(groups))
+                self._check_rates(groups)
                 self._place_probes(groups, own)
 
     # ---- Gradients that have died ----------------------------------------------------------------
@@ -219,12 +226,22 @@ class Monitor:
         since = f"for {counted(self._patience, 'check')} in a row."
         fix = f"{_DIAGNOSE} If they are not meant to train, freeze them with requires_grad_(False)."
         return [
-            (group, self._finding(kind, group, f"had had {what} {since}", fix, BACKWARD))
+            (group, self._finding(kind, group, f"had {what} {since}", fix, BACKWARD))
             for kind, (what, group) in kinds.items()
             if group
         ]
 
     # ---- Updates that are lost -------------------------------------------------------------------
+
+    def _check_rates(self, groups: dict[Tensor, Any]) -> None:
+        parked = [x for x in self._alive if updates.rate_of(groups[x]) == 0]
+        self._parked = Counter({x: self._parked[x] + 1 for x in parked})
+        overdue = [x for x in parked if self._parked[x] >= self._patience]
+        if not self._warned_of_rate.issuperset(overdue):
+            self._warned_of_rate.update(overdue)
+            what = f"had a learning rate of 0 for {counted(self._patience, 'check')} in a row."
+            fix = "Nothing, if that is meant. Otherwise check the group and the schedule's length."
+            _warn_of(self._finding("update_lost", overdue, what, fix, OPTIMIZER))
 
     def _place_probes(self, groups: dict[Tensor, Any], sizes: dict[Tensor, float]) -> None:
         """A few parameters in turn, and all of them for a while once one has failed to move."""

@@ -231,7 +231,8 @@ class Observer:
         with torch_private.unobserved():
             for parameter, probe in self._probes.items():
                 history = self.evidence.history(parameter)
-                history.moved |= probe.outcome()[0]
+                history.share_moved = max(history.share_moved, probe.outcome()[0])
+                history.moved |= history.share_moved > 0
                 if not probe.rate_low or history.unmoved_because != updates.ROUNDED:
                     history.unmoved_because = (
                         updates.RATE_LOW if probe.rate_low else updates.ROUNDED
@@ -254,5 +255,5 @@ class Observer:
                 history = self.evidence.history(parameter)
                 if history.unmoved_because not in (updates.ROUNDED, updates.RATE_LOW):
                     cleared = history.unmoved_because in (updates.CLEARED, updates.REPLACED)
-                    history.moved = not cleared and probe.outcome()[0]
+                    history.moved = not cleared and probe.outcome()[0] > 0
                     history.unmoved_because = history.unmoved_because or updates.UNSTEPPED

@@ -54,7 +54,8 @@ def _why_unmoved(why: str, parameters: list[Tensor], rate: float | None) -> tupl
     if why == updates.UNSTEPPED:
         return (
             "they have a gradient, but optimizer.step() never ran.",
-            "A step that returns None must call optimizer.step() itself. Or return the loss.",
+            "Call optimizer.step() after backward. The doctor does it only for a step() that "
+            "returns its loss.",
         )
     what = f"a nonzero gradient left them unmoved, weight decay aside (learning rate {rate})."
     return what, updates.advice(parameters)
@@ -255,6 +256,8 @@ class ParameterReview:
         if missing:
             what = "in no group of the optimizer, so never updated."
             what += f" {of_stale}" if stale else ""
+            if not stale:
+                fix = "Add them to a group, or build the optimizer after adding or unfreezing them."
             self._add("not_in_optimizer", missing, what, f"{fix} {_FREEZE}", phase=OPTIMIZER)
         elif stale:
             self._report.findings.append(
@@ -316,6 +319,30 @@ class ParameterReview:
         )
         lost = sum(x.numel() for group in groups.values() for x in group)
         severity = ERROR if 2 * lost > sum(x.numel() for x in parameters) else WARNING
+        if severity == WARNING and self._review_rounding(parameters):
+            groups[updates.ROUNDED] = [x for x in groups[updates.ROUNDED] if x.element_size() > 2]
         for why, group in groups.items():
+            if not group:
+                continue
             what, fix = _why_unmoved(why, group, history(group[0]).rate)
             self._add("update_lost", group, what, fix, severity, phase=OPTIMIZER)
+
+    def _review_rounding(self, parameters: list[Tensor]) -> bool:
+        """Reports 16-bit parameters that move only in the few elements that are close to zero."""
+        history = self._evidence.history
+        halves = [
+            x
+            for x in parameters
+            if x.element_size() <= 2 and history(x).unmoved_because == updates.ROUNDED
+        ]
+        total = sum(x.numel() for x in halves)
+        moved = sum(x.numel() * history(x).share_moved for x in halves)
+        if moved >= updates.FEW * total or not moved:
+            return False
+        what = (
+            f"a step moved only about {100 * moved / total:.1f}% of their elements, and left the "
+            f"rest as they were (learning rate {history(halves[0]).rate})."
+        )
+        # Stochastic rounding, Kahan summation and master weights look the same over a few steps.
+        self._add("update_lost", halves, what, updates.advice(halves), WARNING, phase=OPTIMIZER)
+        return True

@@ -38,6 +38,7 @@ class Steps:
             self.snapshot.add_optimizer(optimizer)
         self.found_optimizers: list[Optimizer] = []
         self.drives_itself = False  # the step runs backward and the optimizer
+        self._stepped = False  # one of the given optimizers has run since the step was called
 
     def _reshard(self) -> None:
         for unit in self.units:
@@ -53,6 +54,7 @@ class Steps:
 
     def _meet(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.snapshot.add_optimizer(optimizer)
+        self._stepped |= optimizer in self.optimizers
         if optimizer not in (*self.optimizers, *self.found_optimizers):
             self.found_optimizers.append(optimizer)
 
@@ -91,11 +93,12 @@ class Steps:
     def take(self) -> None:
         if not self.drives_itself:
             self._clear_gradients()
+        self._stepped = False
         loss = self._loss()
         self.drives_itself = loss is None
         if loss is None:
             return
-        if any(parameter.grad is not None for parameter in self.model.parameters()):
+        if self._stepped or any(x.grad is not None for x in self.model.parameters()):
             raise TypeError("step() ran backward and also returned a loss. Return None instead.")
         loss.backward()
         for optimizer in self.optimizers:

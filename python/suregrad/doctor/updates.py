@@ -16,6 +16,9 @@ REPLACED = "replaced"  # by the zeros of a later backward pass, as when two loss
 # A gradient this far below the largest is rounding noise, such as that of a bias before a norm.
 NOISE = 1e-5
 
+# If a step moves less than this share of the 16-bit weights, rounding is taking most of it.
+FEW = 0.1
+
 _SAMPLE, _ENOUGH = 1024, 64
 
 
@@ -32,14 +35,14 @@ def _live_positions(gradient: Tensor) -> Array:
     return live[host.spread(len(live), _SAMPLE)]
 
 
-def _rate_of(group: dict[str, Any]) -> float | None:
+def rate_of(group: dict[str, Any]) -> float | None:
     rate = group.get("lr")
     return None if rate is None else float(rate)
 
 
 def is_rate_low(group: dict[str, Any]) -> bool:
     """During a warm-up, or late in a decay, updates may be meant to vanish."""
-    rate = _rate_of(group)
+    rate = rate_of(group)
     return rate is not None and (rate == 0 or rate < 0.5 * float(group.get("initial_lr", 0)))
 
 
@@ -52,21 +55,21 @@ class Probe:
         gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
         self._positions = _live_positions(host.local(gradient))
         self._before = self._read()
-        self.rate, self.rate_low = _rate_of(group), is_rate_low(group)
+        self.rate, self.rate_low = rate_of(group), is_rate_low(group)
         self._decay = (self.rate or 0.0) * float(group.get("weight_decay") or 0.0)
 
     def _read(self) -> Array:
         return host.take(host.local(self._parameter), self._positions)
 
-    def outcome(self) -> tuple[bool, bool]:
-        """Whether any sampled element has moved, and whether all are finite."""
+    def outcome(self) -> tuple[float, bool]:
+        """The share of the sampled elements that have moved, and whether all are finite."""
         before, after = self._before, self._read()
         moved = after != before
         if self._decay:
             dtype = self._parameter.dtype
             unit = torch.finfo(dtype).eps / 2 + min(torch.finfo(dtype).eps, 2.0**-23)
             moved &= ~(np.abs(after - before * (1 - self._decay)) <= unit * np.abs(before))
-        return bool(moved.any()), bool(np.isfinite(after).all())
+        return int(moved.sum()) / max(moved.size, 1), bool(np.isfinite(after).all())
 
 
 def can_probe(parameter: Tensor) -> bool:
