@@ -80,6 +80,15 @@ def saved_state(length: int, dtype: torch.dtype) -> Tensor:
     return _saved.take(length, dtype)
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """C reads only such tensors. One that is mapped from an older safetensors file may not be."""
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
+def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor if tensor is None or is_aligned(tensor) else tensor.clone()
+
+
 def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A flat buffer. A large one on the CPU takes memory only where it has been written."""
     if length * dtype.itemsize < LARGE_BYTES:

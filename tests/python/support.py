@@ -90,6 +90,13 @@ def random_problem(tokens, hidden, vocab, dtype=torch.float32, spread=2.0):
     return input, weight, torch.randint(vocab, leading)
 
 
+def at_an_odd_address(tensor):
+    """As transformers maps a weight from a safetensors file whose header is not padded."""
+    memory = bytearray(b"\0" + tensor.detach().contiguous().view(torch.uint8).numpy().tobytes())
+    odd = torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+    return odd.requires_grad_(tensor.requires_grad)
+
+
 def assert_close(actual, expected, tolerance, what="result", floor=0.0):
     """Relative L2 error. NaN fails. `floor` is the least norm that it is measured against."""
     assert actual is not None, f"{what} is missing"

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oracle
 import suregrad
-from support import assert_close, check_loss, in_float64, random_problem
+from support import Runner, assert_close, at_an_odd_address, check_loss, in_float64, random_problem
 
 EVERY_OPTION = {
     "label_smoothing": 0.1,
@@ -174,6 +174,14 @@ def test_inputs_are_never_written(runner, trained, budget):
     before = copy.deepcopy(tensors)
     check_loss(runner, input, weight, target, memory_budget=budget, **options, **EVERY_OPTION)
     assert all(map(torch.equal, tensors, before))
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_operands_at_odd_addresses(backend, dtype):
+    vectors = torch.randn(50).to(dtype).requires_grad_(), torch.rand(50)
+    *operands, bias, classes = map(at_an_odd_address, (*random_problem(40, 8, 50, dtype), *vectors))
+    check_loss(Runner(backend), *operands, linear_bias=bias, weight=classes)
 
 
 def test_the_loss_can_be_changed_in_place(runner):

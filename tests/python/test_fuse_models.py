@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import suregrad
 from fusing import Plain, assert_same_gradients, check_fused, fused_copy, outcome
 from setups import VOCAB, adamw, causal_lm, tokens_for, with_lora, zero_nll_backward
-from support import assert_close
+from support import assert_close, at_an_odd_address
 
 pytestmark = pytest.mark.filterwarnings("error::suregrad.LogitsMaterializedWarning")
 TOKENS = torch.arange(24).view(2, 12) * 7 % 23
@@ -34,10 +34,8 @@ def is_fused(model):
 
 
 def misaligned(model):
-    """As transformers maps the weights from a safetensors file whose header is not padded."""
     for parameter in model.parameters():
-        memory = bytearray(b"\0" + parameter.detach().numpy().tobytes())
-        parameter.data = torch.frombuffer(memory, dtype=torch.float32, offset=1).view_as(parameter)
+        parameter.data = at_an_odd_address(parameter)
     return model
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import suregrad
-from support import ALL_RUNNERS, assert_close, in_float64
+from support import ALL_RUNNERS, assert_close, at_an_odd_address, in_float64
 from suregrad.losses import first_use
 from suregrad.recurrent import operators
 
@@ -166,6 +166,17 @@ def test_one_gradient_alone_and_a_second_backward(trained):
     total = layer(x)[1][1].sum()
     for _ in range(2):
         assert torch.equal(torch.autograd.grad(total, tensor, retain_graph=True)[0], expected)
+
+
+def test_weights_at_odd_addresses():
+    layer, x = suregrad.LSTM(5, 7), torch.randn(4, 3, 5)
+    odd = copy.deepcopy(layer)
+    for parameter in odd.parameters():
+        parameter.data = at_an_odd_address(parameter)
+    for each in (layer, odd):
+        each(x)[0].square().sum().backward()
+    for found, expected in zip(odd.parameters(), layer.parameters(), strict=True):
+        assert torch.equal(found.grad, expected.grad)
 
 
 def test_extreme_inputs_nan_and_an_empty_batch(runner):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import DTYPES
+from support import DTYPES, at_an_odd_address
 from suregrad.backends import library
 from suregrad.doctor.scan import scan
 
@@ -26,6 +26,5 @@ def test_it_agrees_with_float64(dtype, missing, monkeypatch):
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 def test_it_reads_a_tensor_at_an_odd_address(dtype):
     x = torch.randn(9, 7).to(dtype)
-    memory = bytearray(b"\0" + x.view(torch.uint8).numpy().tobytes())
-    odd = torch.frombuffer(memory, dtype=dtype, offset=1).view_as(x)
+    odd = at_an_odd_address(x)
     assert scan(odd, odd) == scan(x, x)

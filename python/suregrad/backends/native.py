@@ -1,5 +1,6 @@
 """The `native` and `reference` backends: tensors handed to C as pointers and strides."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ def _pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _problem(problem: Problem) -> library.Problem:
+def _problem(problem: Problem, operands: Sequence[Tensor | None]) -> library.Problem:
+    input, weight, bias, class_weight = map(library.view, operands)
     return library.Problem(
-        input=library.view(problem.input),
-        weight=library.view(problem.linear_weight),
-        bias=library.view(problem.linear_bias),
+        input=input,
+        weight=weight,
+        bias=bias,
         target=library.view(problem.labels.view(problem.input.shape[:-1])),
-        class_weight=library.view(problem.class_weight),
+        class_weight=class_weight,
         ignore_index=-1,
         logit_scale=problem.logit_scale,
         softcap=problem.softcap,
@@ -97,4 +99,6 @@ class CBackend:
 
     def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
         context = library.Context(backend=self._code, memory_budget=problem.memory_budget)
-        call_with_workspace(function, context, _problem(problem), *arguments)
+        given = problem.input, problem.linear_weight, problem.linear_bias, problem.class_weight
+        operands = list(map(memory.aligned, given))  # a copy must live until the call ends
+        call_with_workspace(function, context, _problem(problem, operands), *arguments)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from suregrad import memory
 from suregrad.backends import library
 from suregrad.doctor import host
 
@@ -58,7 +59,7 @@ def _real(tensor: Tensor) -> Tensor:
         tensor = torch.view_as_real(tensor.detach().resolve_conj())
     if tensor.dtype not in library.DTYPES:
         tensor = tensor.detach().float()
-    if tensor.data_ptr() % tensor.element_size():  # as when mapped from an older safetensors file
+    if not memory.is_aligned(tensor):
         tensor = host.copy(tensor)
     return tensor.detach().reshape(-1) if tensor.ndim > library.MAX_DIMS else tensor
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from suregrad import torch_private
+from suregrad import memory, torch_private
 from suregrad.distributed import fsdp
 from suregrad.fusion import placeholder
 from suregrad.fusion.recipe import Recipe
@@ -105,10 +105,10 @@ def settings_of(layer: nn.Module) -> Settings | None:
 
 
 def _align(owner: nn.Module) -> None:
-    """Weights mapped from an older safetensors file may start at an address that C cannot read."""
+    """One copy now spares the loss one in every call."""
     for each in owner.parameters(recurse=False):
         dense = type(each) is nn.Parameter and each.is_cpu and each.layout == torch.strided
-        if dense and each.data_ptr() % each.element_size():
+        if dense and not memory.is_aligned(each):
             each.data = each.data.clone()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from suregrad import memory
 from suregrad.backends import library
 from suregrad.backends.native import call_with_workspace
 from suregrad.recurrent.interface import Layer
@@ -20,7 +21,8 @@ class CBackend:
 
     def forward(self, layer: Layer, h: Tensor, c: Tensor, saved: Tensor | None) -> None:
         state = (None, 0) if saved is None else (saved.data_ptr(), saved.numel())
-        arguments = library.Lstm(*map(library.view, layer)), library.view(h), library.view(c)
+        operands = list(map(memory.aligned, layer))
+        arguments = library.Lstm(*map(library.view, operands)), library.view(h), library.view(c)
         call_with_workspace("sg_lstm_forward", library.Context(self._code), *arguments, *state)
 
     def backward(
@@ -30,10 +32,11 @@ class CBackend:
         saved: Tensor,
         gradients: Sequence[Tensor | None],
     ) -> None:
+        operands, upstream = list(map(memory.aligned, layer)), list(map(memory.aligned, upstream))
         call_with_workspace(
             "sg_lstm_backward",
             library.Context(self._code),
-            library.Lstm(*map(library.view, layer)),
+            library.Lstm(*map(library.view, operands)),
             *map(library.view, upstream),
             saved.data_ptr(),
             saved.numel(),
