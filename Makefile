@@ -15,14 +15,14 @@ LIBRARY_SOURCES := pyproject.toml scripts/trainers.txt CMakeLists.txt $(shell fi
 C_FILES := $(shell find include src tests examples python -name '*.[ch]' -o -name '*.cu')
 
 .PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
-	test-sweeps test-pocl test-gpu test-oldest lint format clean
+	test-sweeps test-fuzz test-pocl test-gpu test-oldest lint format clean
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo      fine-tune a language model; ARGS="--model NAME --data FILE"'
 	@echo 'make bench     time the loss beside PyTorch; ARGS="--help"'
 	@echo 'make test      the C and Python tests'
-	@echo 'make test-all  also long sweeps, emulated CPUs and systems, and the oldest torch'
+	@echo 'make test-all  also long sweeps, the fuzzer, emulated CPUs and systems, and the oldest torch'
 	@echo 'make test-gpu  the tests and the benchmark of the gpu backend, on a real card'
 	@echo 'make lint      clang-format, clang-tidy, ruff, mypy and actionlint'
 	@echo 'make format    rewrite the code as the formatters want it'
@@ -51,7 +51,10 @@ test-python: $(STAMP)-test
 test-sweeps: $(STAMP)-test
 	'$(BIN)/python' -m pytest -q $(WORKERS) -m sweep $(ARGS)
 
-test-all: test test-sweeps test-pocl test-platforms test-oldest
+test-all: test test-sweeps test-fuzz test-pocl test-platforms test-oldest
+
+test-fuzz: $(STAMP)-test
+	JOBS=$(JOBS) scripts/fuzz.sh $(ARGS)
 
 test-platforms: $(STAMP)-test
 	for platform in no-openmp clang no-avx aarch64 windows; do \
