@@ -158,6 +158,8 @@ def autocast_off() -> AbstractContextManager[Any]:
 # ---- Autograd and modules ------------------------------------------------------------------------
 
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
+# The wrapper around an optimizer's step, which calls its hooks.
+HOOKED_STEP: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def uncompiled_call(module: nn.Module) -> Callable[..., Any]:

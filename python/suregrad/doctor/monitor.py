@@ -23,7 +23,6 @@ from suregrad.text import counted
 
 _ROUND = 4  # checks in which every parameter's update is looked at once, in a small model
 _MOST_PROBES = 8
-_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # which calls the hooks
 _DIAGNOSE = "Run suregrad.diagnose on this batch, to find the operation behind it."
 
 
@@ -64,7 +63,8 @@ def _is_inner_step(optimizer: Optimizer) -> bool:
     """torch also runs the hooks around `super().step()`, once the parent class has an instance."""
     frame, depth = inspect.currentframe(), 0
     while frame is not None:
-        depth += frame.f_code is _HOOKED_STEP and frame.f_locals.get("self") is optimizer
+        if frame.f_code is torch_private.HOOKED_STEP:
+            depth += frame.f_locals.get("self") is optimizer
         frame = frame.f_back
     return depth > 1
 
