@@ -217,6 +217,29 @@ def test_math_attention_cures_a_faulty_fused_kernel_and_float32_does_not():
     assert "math attention" in finding.fix
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fault"), [(torch.bfloat16, 1e-3), (torch.float16, 1e-3), (torch.float32, 2e-4)]
+)
+def test_attention_may_take_rough_exponentials_only_in_16_bits(dtype, fault):
+    """Torch takes them from whole vectors of keys, so there are enough for any CPU."""
+    model = nn.Embedding(64, 8, dtype=dtype)
+    nn.init.normal_(model.weight, std=0.05)
+
+    def step():
+        x = model(torch.arange(64).view(1, 1, 64))
+        return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).float().sum()
+
+    def shifted(op, *args, **kwargs):
+        output, logsumexp = op(*args, **kwargs)
+        return output, logsumexp + fault
+
+    setup = Setup(model, step, None)
+    assert suregrad.diagnose(*setup).ok
+    op = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+    with Replacing(op, shifted):
+        assert only_error(setup, "wrong_result").op == op
+
+
 def miscompiling(factor):
     def backend(graph, inputs):
         for node in graph.graph.nodes:

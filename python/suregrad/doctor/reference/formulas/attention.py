@@ -13,10 +13,20 @@ from suregrad.doctor.reference.formulas.elementwise import exp, log
 from suregrad.doctor.reference.formulas.reductions import softmax_parts
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, rule
 from suregrad.doctor.reference.sampling import Axis, Key, Labels, Split
-from suregrad.doctor.reference.values import Value, in_accumulators, rounded, total, where
+from suregrad.doctor.reference.values import (
+    Value,
+    in_accumulators,
+    precision,
+    rounded,
+    total,
+    where,
+)
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 _SYNONYMS = {"attn_bias": "attn_mask", "grad_out_": "grad_out"}
+# An exponential that is about to be rounded to 16 bits may be rough: torch's CPU kernel takes it
+# from a cubic, which is off by up to 1.1e-4. That shows in the float32 logsumexp.
+_ROUGH_EXPONENTIAL = 2.0**-12
 
 
 class _Sample(NamedTuple):
@@ -62,6 +72,8 @@ def _forward(sample: _Sample, wanted: Collection[int]) -> dict[int, Value]:
         p = terms / mass
     output = _probabilities(p) @ sample.per_query_head("value")
     output = output.loosened(np.where(np.isfinite(shifted.value.max(-1, keepdims=True)), 0, np.inf))
+    if precision().unit > precision().wide:
+        logsumexp = logsumexp.loosened(_ROUGH_EXPONENTIAL)
     return {0: output, 1: rounded(logsumexp.value, logsumexp.error)}
 
 
