@@ -31,6 +31,7 @@ def trainers(monkeypatch):
 
 def titan_model(context):
     """Its own Llama and sharding plan. The blocks are left out: their attention needs a GPU."""
+    from torch.distributed.fsdp import FSDPModule
     from torchtitan.config.configs import TrainingConfig
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.models.llama3.flavors import build_model_config
@@ -49,6 +50,10 @@ def titan_model(context):
         activation_remat=None,
         dump_folder="",
     )
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            # Its plan asks for NCCL's premultiplied sum, with a factor of 1. Gloo has only the sum.
+            module.set_force_sum_reduction_for_comms(True)
     return model
 
 
@@ -86,7 +91,9 @@ def titan_steps(tensor_ranks):
                     model(tokens[mine]), labels[mine], global_loss_token_counts=count
                 )
                 (3 * loss).backward()
-            assert len(seen.sent["reducescatter"]) == 2 + (tensor_ranks > 1)
+            # One for each FSDP unit. Sequence parallelism adds one behind the embedding, and one
+            # in the norm's backward.
+            assert len(seen.sent["reducescatter"]) == 2 + 2 * (tensor_ranks > 1)
             assert_close(loss, losses[mine].sum(), 1e-5)
             assert metrics == ({} if fused else {"label/max": labels[mine].max()})
             with torch.no_grad():

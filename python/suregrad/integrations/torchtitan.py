@@ -10,7 +10,7 @@ from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper, CrossEn
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 from torchtitan.models.common.linear import Linear
 
-from suregrad.distributed import vocabulary
+from suregrad.distributed import fsdp, vocabulary
 from suregrad.losses.functional import linear_cross_entropy
 from suregrad.losses.heads import Output, obstacle
 from suregrad.losses.modules import sum_over_chunks
@@ -96,7 +96,12 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
         if spmd_types.is_type_checking():
             raise RuntimeError("suregrad's ChunkedLoss does not support debug.spmd_typechecking.")
         plain = type(self.loss_fn) is CrossEntropyLoss and isinstance(pred, Tensor)
-        if not (plain and _is_linear(head)) or Output.changes_output(head):
-            return self._in_chunks(pred, labels, count, inputs)
-        loss = Output(head).around(pred, lambda hidden: self._fused(hidden, labels))
-        return (loss if count is None else loss / count), {}
+        if plain and _is_linear(head) and not Output.changes_output(head):
+            loss = Output(head).around(pred, lambda hidden: self._fused(hidden, labels))
+            result: tuple[Tensor, Metrics] = (loss if count is None else loss / count), {}
+        else:
+            result = self._in_chunks(pred, labels, count, inputs)
+        if not torch.is_grad_enabled():
+            for unit in fsdp.unit_at(head):
+                unit.reshard()  # as the wrapper does; after validation no backward would
+        return result
