@@ -70,9 +70,14 @@ test-gpu: $(STAMP)-test
 	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 17179869184
 	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 1400000000
 
-test-oldest:
-	$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt
-	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) $(ARGS)
+.venv-oldest/.suregrad: $(LIBRARY_SOURCES) scripts/oldest.txt
+	@$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt
+	@touch $@
+
+# Building packages and C programs does not depend on torch's version, so test-sweeps does it once.
+test-oldest: .venv-oldest/.suregrad
+	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) \
+		-k 'not test_packaging and not build_c_programs' $(ARGS)
 
 lint: $(STAMP)-lint
 	@clang-format --dry-run --Werror $(C_FILES)

@@ -66,7 +66,7 @@ def _attempts(kind):
 
 
 def build(kind):
-    """A model that runs a step unfused, or None if these sizes do not suit the architecture."""
+    """A model that runs steps unfused, or None if these sizes do not suit the architecture."""
     with contextlib.suppress(Exception):
         for options in _attempts(kind):
             with contextlib.suppress(Exception):
@@ -77,8 +77,9 @@ def build(kind):
                     continue
                 model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
                 tokens = torch.randint(5, 100, (2, 8))
-                loss = model(input_ids=tokens, labels=tokens).loss
-                loss.backward()
+                for _ in range(2):  # a few keep their graph, and cannot take a second step
+                    loss = model(input_ids=tokens, labels=tokens).loss
+                    loss.backward()
                 if loss.isfinite():
                     return model
     return None

@@ -12,9 +12,10 @@ import pytest
 from support import run, run_python
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="it uses nm, and Linux's file names"
-)
+pytestmark = [
+    pytest.mark.sweep,
+    pytest.mark.skipif(sys.platform != "linux", reason="it uses nm, and Linux's file names"),
+]
 
 USE = """
 import torch, suregrad
