@@ -7,7 +7,7 @@
 #include "kernels/kernels.h"
 #include "runtime/compiler.h"
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 1, DEPTH = 192, SPAN = 192, PEAK_SUMS = 6 };
+enum { TILE_ROWS = 6, TILE_VECTORS = 1, DEPTH = 288, SPAN = 192, PEAK_SUMS = 6 };
 
 typedef struct vec {
     __m256 low;

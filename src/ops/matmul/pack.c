@@ -1,6 +1,19 @@
 #include "ops/matmul/pack.h"
 
+#include "runtime/compiler.h"
 #include "runtime/sizes.h"
+
+/* A block's rows are too short for the hardware to see the next ones coming. */
+SG_INLINE void fetch_later_row(const sg_rows *from, sg_block block, int row) {
+    enum { DISTANCE = 6 };
+    if (row + DISTANCE < block.rows && from->column_stride == 1) {
+        const char *start = sg_row_address(from, block.row + row + DISTANCE, block.column);
+        const int64_t bytes = block.columns * sg_dtype_size(from->dtype);
+        for (int64_t at = 0; at < bytes; at += SG_CACHE_LINE) {
+            SG_PREFETCH(start + at);
+        }
+    }
+}
 
 static bool in_place(const sg_matmul *matmul, const sg_rows *from, int columns) {
     return sg_rows_are(from, matmul->per_word == 2 ? SG_BFLOAT16 : SG_FLOAT32) &&
@@ -31,6 +44,7 @@ sg_left sg_pack_left(const sg_matmul *matmul, const sg_rows *from, sg_block bloc
     }
     const ptrdiff_t row_bytes = (ptrdiff_t)matmul->depth * SG_WORD;
     for (int row = 0; row < block.rows; row++) {
+        fetch_later_row(from, block, row);
         copy_words(matmul, from, block.row + row, block.column, block.columns,
                    buffer + row * row_bytes);
     }
@@ -42,6 +56,7 @@ static const void *read_values(const sg_matmul *matmul, const sg_rows *from, sg_
     if (row >= block.rows) {
         return NULL;
     }
+    fetch_later_row(from, block, row);
     if (matmul->per_word == 2) {
         return sg_read_bfloat16_piece(from, block.row + row, block.column, block.columns, buffer);
     }

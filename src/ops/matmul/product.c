@@ -57,9 +57,22 @@ SG_INLINE sg_lines next_share(prefetcher *at) {
     return share;
 }
 
+SG_INLINE void multiply_at(const sg_matmul *matmul, const sg_product *product, int row, int panel,
+                           sg_micro_product *tile) {
+    const int column = panel * matmul->panel;
+    tile->a = product->a.data + row * product->a.row;
+    tile->b = product->b.data + panel * product->b.stride;
+    tile->c = product->c + row * product->c_row + column / SG_LANES * product->c_vector;
+    tile->row_scale = product->row_scale != NULL ? product->row_scale + row : NULL;
+    tile->rows = (int)sg_min(matmul->rows, product->rows - row);
+    tile->vectors = (int)sg_ceil_div(sg_min(matmul->panel, product->columns - column), SG_LANES);
+    matmul->multiply(tile);
+}
+
 void sg_multiply(const sg_matmul *matmul, const sg_product *product) {
     const int panels = (int)sg_ceil_div(product->columns, matmul->panel);
-    prefetcher ahead = start_prefetch(product, panels * sg_ceil_div(product->rows, matmul->rows));
+    const int bands = (int)sg_ceil_div(product->rows, matmul->rows);
+    prefetcher ahead = start_prefetch(product, (int64_t)panels * bands);
     sg_micro_product tile = {
         .a_row = product->a.row,
         .a_step = product->a.step,
@@ -68,18 +81,14 @@ void sg_multiply(const sg_matmul *matmul, const sg_product *product) {
         .steps = product->steps,
         .accumulate = product->accumulate,
     };
-    for (int panel = 0; panel < panels; panel++) {
-        const int column = panel * matmul->panel;
-        float *c = product->c + column / SG_LANES * product->c_vector;
-        tile.b = product->b.data + panel * product->b.stride;
-        tile.vectors = (int)sg_ceil_div(sg_min(matmul->panel, product->columns - column), SG_LANES);
-        for (int row = 0; row < product->rows; row += matmul->rows) {
-            tile.a = product->a.data + row * product->a.row;
-            tile.c = c + row * product->c_row;
-            tile.row_scale = product->row_scale != NULL ? product->row_scale + row : NULL;
-            tile.rows = (int)sg_min(matmul->rows, product->rows - row);
+    /* Panels of one vector stream from the second cache as fast as they are used. So a band of A,
+     * whose strides may crowd a few of that cache's sets, is read only once. */
+    const bool by_band = matmul->panel == SG_LANES;
+    for (int outer = 0; outer < (by_band ? bands : panels); outer++) {
+        for (int inner = 0; inner < (by_band ? panels : bands); inner++) {
             tile.ahead = next_share(&ahead);
-            matmul->multiply(&tile);
+            multiply_at(matmul, product, (by_band ? outer : inner) * matmul->rows,
+                        by_band ? inner : outer, &tile);
         }
     }
 }
