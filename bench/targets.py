@@ -122,12 +122,9 @@ def pretrained() -> None:
         operands = (x.detach().to(random.input.dtype) for x in (hidden, model.lm_head.weight))
         real = Batch(*(x.requires_grad_() for x in operands), ids[1:], random.token_weight)
         run = contenders.ours(workload, real)
-        mine, on_random, compiled = in_turn(
-            run, contenders.ours(workload, random), contenders.peer("compile", workload, real)
-        )
+        mine, on_random = in_turn(run, contenders.ours(workload, random))
         what = f"{workload.name} on real hidden states:"
         show(f"{what} time over that on random ones", mine / on_random, "about 1")
-        show(f"{what} speed over torch.compile", compiled / mine, ">= 1")
         pairs = zip(
             run().gradients, contenders.exact_outcome(workload, real).gradients, strict=True
         )

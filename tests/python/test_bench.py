@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 
-from suregrad.bench import contenders
+from suregrad.bench import contenders, measure
 from suregrad.cli import main
 
 TINY = ["bench", "--tokens", "40", "--hidden", "16", "--vocab", "300", "--repeats", "1"]
+SLOW_PEERS = ["eager", "compile"]
 
 
 def test_json_has_every_measurement(capsys):
@@ -65,6 +66,18 @@ def test_the_table_says_why_a_peer_was_left_out(capsys):
         "within bounds",
     ):
         assert words in printed
+
+
+@pytest.mark.parametrize(("probe_seconds", "left_out"), [(0.5, ["eager"]), (1.0, SLOW_PEERS)])
+def test_hopeless_peers_are_left_out(capsys, monkeypatch, probe_seconds, left_out):
+    monkeypatch.setattr(measure, "seconds", lambda function, device: probe_seconds)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    assert main([*TINY, "--vocab", "20000", "--peers", *SLOW_PEERS, "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    reasons = {row["name"]: row["unavailable"] for row in result["rows"] if row["unavailable"]}
+    assert reasons == dict.fromkeys(
+        left_out, f"one pass would take about {64 * probe_seconds:.0f} s"
+    )
 
 
 def test_a_wrong_result_is_status_1(capsys, monkeypatch):

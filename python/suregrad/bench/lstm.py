@@ -64,11 +64,12 @@ def _measure(shape: Any, dtype: str, repeats: int, device: torch.device, backend
     pairs = zip(contenders[0](), [*exact[:2], *converter.parameters()], strict=True)
     errors = [measure.relative_error(mine.cpu(), right.detach()) for mine, right in pairs]
 
-    contenders[1]()
+    first = measure.seconds(contenders[1], device)
+    timed = contenders[:1] if first > measure.SLOW_SECONDS else contenders
     rounds: list[list[float]] = []
     while len(rounds) < repeats or sum(map(sum, rounds)) < _LEAST_SECONDS:
-        rounds.append([measure.seconds(each, device) for each in contenders])
-    mine, stock = map(statistics.median, zip(*rounds, strict=True))
+        rounds.append([measure.seconds(each, device) for each in timed])
+    mine, stock, *_ = *map(statistics.median, zip(*rounds, strict=True)), first
     return Result(shape, dtype, mine, stock, float(torch.tensor(errors).max()))
 
 

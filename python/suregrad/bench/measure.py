@@ -16,6 +16,9 @@ from suregrad import memory
 
 Result = TypeVar("Result")
 
+# Some peers take minutes in bfloat16 on a CPU. One that is slower than this is run only once.
+SLOW_SECONDS = 8.0
+
 
 def seconds(function: Callable[[], Any], device: torch.device) -> float:
     synchronize = getattr(torch, device.type).synchronize

@@ -19,9 +19,8 @@ from suregrad.bench.workloads import DTYPES, Workload, make_batch
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = {"float32": 2e-5, "bfloat16": 0.004, "float16": 0.0006}
 _PEAK_SECONDS = 0.1
-# Some peers take minutes in bfloat16 on a CPU. A slow one is run only once, and a hopeless one,
-# judged by a small share of the vocabulary, not at all.
-_SLOW_SECONDS, _HOPELESS_SECONDS, _PROBE_SHARE = 8.0, 20.0, 64
+# A hopeless peer, judged by a small share of the vocabulary, is not run at all.
+_HOPELESS_SECONDS, _PROBE_SHARE = 20.0, 64
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def _examine(contender: Contender, exact: Outcome, device: torch.device) -> Row:
     start = time.perf_counter()
     outcome, peak = measure.peak_bytes(contender, device)
     elapsed = time.perf_counter() - start
-    slow = elapsed > _SLOW_SECONDS and contender.name in ("eager", "chunked")
+    slow = elapsed > measure.SLOW_SECONDS and contender.name in ("eager", "chunked")
     if not slow:  # the first call may have compiled, or loaded code
         del outcome
         outcome, peak = measure.peak_bytes(contender, device)
@@ -91,12 +90,14 @@ def _examine(contender: Contender, exact: Outcome, device: torch.device) -> Row:
 
 
 def _refuse_if_hopeless(name: str, workload: Workload, device: torch.device) -> None:
-    if name == "compile" or workload.vocab < 256 * _PROBE_SHARE:
+    if workload.vocab < 256 * _PROBE_SHARE:
         return
+    # Compiling a probe would take long. Eager has the same products, but more passes between them.
+    name, margin = ("eager", 2) if name == "compile" else (name, 1)
     small = dataclasses.replace(workload, vocab=workload.vocab // _PROBE_SHARE)
     probe = contenders.peer(name, small, make_batch(small, device))
     estimate = _PROBE_SHARE * min(measure.seconds(probe, device) for _ in range(2))
-    if estimate > _HOPELESS_SECONDS:
+    if estimate > margin * _HOPELESS_SECONDS:
         raise TimeoutError(f"one pass would take about {estimate:.0f} s")
 
 
