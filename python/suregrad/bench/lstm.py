@@ -69,7 +69,8 @@ def _measure(shape: Any, dtype: str, repeats: int, device: torch.device, backend
     rounds: list[list[float]] = []
     while len(rounds) < repeats or sum(map(sum, rounds)) < _LEAST_SECONDS:
         rounds.append([measure.seconds(each, device) for each in timed])
-    mine, stock, *_ = *map(statistics.median, zip(*rounds, strict=True)), first
+    mine, *others = map(statistics.median, zip(*rounds, strict=True))
+    stock = others[0] if others else first
     return Result(shape, dtype, mine, stock, float(torch.tensor(errors).max()))
 
 
