@@ -8,6 +8,7 @@ project(suregrad VERSION ${version} LANGUAGES C
 option(SUREGRAD_OPENMP "Use OpenMP threads if the compiler has them" ON)
 option(SUREGRAD_TESTS "Build the C tests (needs cmocka)" OFF)
 option(SUREGRAD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(SUREGRAD_EMULATE_AMX "For tests: run the amx kernels in plain C, on any CPU with AVX2" OFF)
 option(SUREGRAD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -36,32 +37,53 @@ if(SUREGRAD_SANITIZE)
 endif()
 
 set(sources
+    src/ops/layers/attention.c
+    src/ops/layers/attention_native.c
+    src/ops/layers/attention_reference.c
+    src/ops/layers/checks.c
+    src/ops/layers/norm.c
+    src/ops/layers/product.c
+    src/ops/layers/product_epilogue.c
+    src/ops/layers/product_native.c
+    src/ops/layers/product_reference.c
+    src/ops/layers/product_tasks.c
+    src/ops/layers/rotary.c
     src/ops/loss/check.c
     src/ops/loss/cross_entropy.c
     src/ops/loss/job.c
-    src/ops/loss/linear/cells.c
     src/ops/loss/linear/gradients.c
     src/ops/loss/linear/linear.c
     src/ops/loss/linear/plan.c
+    src/ops/loss/linear/tile.c
     src/ops/loss/linear/tokens.c
     src/ops/loss/logits.c
+    src/ops/loss/reference.c
+    src/ops/loss/soft/engine.c
+    src/ops/loss/soft/float64.c
+    src/ops/loss/soft/gradients.c
+    src/ops/loss/soft/logits.c
+    src/ops/loss/soft/products.c
+    src/ops/loss/soft/reference.c
+    src/ops/loss/soft/rows.c
+    src/ops/loss/soft/soft.c
+    src/ops/loss/soft/top_k.c
     src/ops/loss/softmax.c
     src/ops/loss/stats.c
     src/ops/lstm/backward.c
     src/ops/lstm/engine.c
     src/ops/lstm/forward.c
     src/ops/lstm/lstm.c
+    src/ops/lstm/reference.c
     src/ops/machine.c
+    src/ops/matmul/matmul.c
     src/ops/matmul/pack.c
-    src/ops/matmul/product.c
-    src/ops/matmul/rows.c
+    src/ops/matmul/slice.c
     src/ops/scan.c
-    src/reference/loss.c
-    src/reference/lstm.c
     src/runtime/call.c
     src/runtime/cpu.c
     src/runtime/dispatch.c
     src/runtime/parallel.c
+    src/runtime/rows.c
     src/runtime/tensor.c
     src/runtime/workspace.c)
 

@@ -22,9 +22,9 @@ help:
 	@echo 'make demo      fine-tune a language model; ARGS="--model NAME --data FILE"'
 	@echo 'make bench     time the loss beside PyTorch; ARGS="--help"'
 	@echo 'make test      the C and Python tests'
-	@echo 'make test-all  also long sweeps, the fuzzer, emulated CPUs and systems, and the oldest torch'
+	@echo 'make test-all  also sanitizers, long sweeps, the fuzzer, emulated CPUs and systems, and the oldest torch'
 	@echo 'make test-gpu  the tests and the benchmark of the gpu backend, on a real card'
-	@echo 'make lint      clang-format, clang-tidy, ruff, mypy and actionlint'
+	@echo 'make lint      clang-format, clang-tidy, ruff, mypy, import-linter and actionlint'
 	@echo 'make format    rewrite the code as the formatters want it'
 
 $(STAMP)-demo $(STAMP)-test $(STAMP)-lint: $(STAMP)-%: $(LIBRARY_SOURCES)
@@ -37,7 +37,7 @@ demo: $(STAMP)-demo
 bench: $(STAMP)-demo
 	'$(BIN)/suregrad' bench $(ARGS)
 
-test: test-c test-sanitized test-python
+test: test-c test-python
 
 test-c: $(STAMP)-test
 	scripts/test-c.sh native $(JOBS)
@@ -51,40 +51,40 @@ test-python: $(STAMP)-test
 test-sweeps: $(STAMP)-test
 	'$(BIN)/python' -m pytest -q $(WORKERS) -m sweep $(ARGS)
 
-test-all: test test-sweeps test-fuzz test-pocl test-platforms test-oldest
+test-all: test test-sanitized test-sweeps test-fuzz test-pocl test-platforms test-oldest
 
 test-fuzz: $(STAMP)-test
 	JOBS=$(JOBS) scripts/fuzz.sh $(ARGS)
 
 test-platforms: $(STAMP)-test
-	for platform in no-openmp clang no-avx aarch64 windows; do \
+	for platform in no-openmp clang no-avx amx aarch64 windows; do \
 		scripts/test-c.sh $$platform $(JOBS) || exit; \
 	done
 
 test-pocl: $(STAMP)-test
 	SUREGRAD_TEST_POCL=1 '$(BIN)/python' -m pytest -q $(WORKERS) -k pocl $(ARGS)
 
-GPU_BENCH := bench --device cuda --backend gpu --tokens 8192 --hidden 2304 --vocab 256000 --dtype bfloat16
 test-gpu: $(STAMP)-test
-	'$(BIN)/python' -m pytest -q $(WORKERS) -k cuda $(ARGS)
-	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 17179869184
-	'$(BIN)/suregrad' $(GPU_BENCH) --memory-budget 1400000000
+	'$(BIN)/python' -m pytest -q $(WORKERS) -k 'cuda and not imitated' $(ARGS)
+	'$(BIN)/suregrad' bench --device cuda
 
 .venv-oldest/.suregrad: $(LIBRARY_SOURCES) scripts/oldest.txt
 	@$(PYTHON) scripts/install.py .venv-oldest test --constraint scripts/oldest.txt
 	@touch $@
 
-# Building packages and C programs does not depend on torch's version, so test-sweeps does it once.
+# Packages, C programs and the other kernel sets do not depend on torch's version, so are left out.
 test-oldest: .venv-oldest/.suregrad
-	PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) \
-		-k 'not test_packaging and not build_c_programs' $(ARGS)
+	SUREGRAD_TEST_ONE_ISA=1 PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) \
+		-k 'not test_packaging and not build_c_programs and not test_kernel_sets' $(ARGS)
 
 lint: $(STAMP)-lint
 	@clang-format --dry-run --Werror $(C_FILES)
+	scripts/check-includes.sh
 	scripts/tidy.sh $(JOBS)
 	ruff format --check
 	ruff check
 	mypy
+	lint-imports --no-cache
 	scripts/lint-workflows.sh
 
 format: $(STAMP)-lint

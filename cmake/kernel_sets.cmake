@@ -25,7 +25,7 @@ endfunction()
 # Asks the compiler, which knows the target when cross-compiling too.
 function(targets_architecture macro)
   set(CMAKE_REQUIRED_INCLUDES ${PROJECT_SOURCE_DIR}/src)
-  check_c_source_compiles("#include \"runtime/compiler.h\"\nint main(void) { return ${macro}; }"
+  check_c_source_compiles("#include \"base/compiler.h\"\nint main(void) { return ${macro}; }"
                           TARGETS_${macro})
 endfunction()
 
@@ -44,9 +44,25 @@ elseif(TARGETS_SG_X86_64)
   add_kernel_set(avx2 ${avx2})
   add_kernel_set(avx512 ${avx512})
   add_kernel_set(avx512bf16 ${avx512} -mavx512bf16)
+  if(SUREGRAD_EMULATE_AMX)
+    add_kernel_set(amx ${avx2} -Wno-psabi)
+    set_source_files_properties(src/kernels/amx/kernels.c PROPERTIES INCLUDE_DIRECTORIES
+                                ${PROJECT_SOURCE_DIR}/tests/c/emulated)
+    list(APPEND kernel_set_definitions SUREGRAD_EMULATE_AMX)
+  elseif(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    add_kernel_set(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  endif()
 endif()
 
 targets_architecture(SG_AARCH64)
 if(TARGETS_SG_AARCH64)
   add_kernel_set(neon)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    set(neonbf16 -march=armv8.2-a+bf16)
+    if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+      # GCC would move every load to the top of the microkernel's loop, and then spill its sums.
+      list(APPEND neonbf16 -fno-schedule-insns)
+    endif()
+    add_kernel_set(neonbf16 ${neonbf16})
+  endif()
 endif()

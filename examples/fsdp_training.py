@@ -4,6 +4,7 @@ Usage: torchrun --nproc-per-node 2 examples/fsdp_training.py
 """
 
 import os
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -75,8 +76,21 @@ def main() -> None:
         if step == 1 or step % 10 == 0:
             dist.all_reduce(total)
             say(f"step {step:2}  loss {total.item() / dist.get_world_size():.3f}")
+
+
+def leave() -> None:
+    """Ends the process without shutting the interpreter down.
+
+    DTensor's caches keep the process group alive, so gloo's threads outlive
+    `destroy_process_group`. One of them may still need the GIL, to let go of the last collective's
+    tensor. An interpreter that is shutting down ends such a thread, which aborts the process.
+    """
     dist.destroy_process_group()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
     main()
+    leave()

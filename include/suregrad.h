@@ -151,6 +151,8 @@ typedef struct sg_problem {
     /* SG_BFLOAT16 or SG_FLOAT16 rounds input, weight and bias as they are read, as autocast does.
      */
     int64_t round_to;
+    /* Optional: multiplies each token's logit_scale. [tokens], or of target's shape. */
+    sg_tensor token_scale;
 } sg_problem;
 
 static inline sg_problem sg_problem_default(void) {
@@ -169,6 +171,7 @@ typedef struct sg_gradients {
     sg_tensor input;
     sg_tensor weight;
     sg_tensor bias;
+    sg_tensor probabilities; /* of sg_soft_target's; only for the sg_soft_ functions */
 } sg_gradients;
 
 static inline sg_gradients sg_gradients_default(void) {
@@ -283,6 +286,268 @@ SG_API sg_status sg_backward(const sg_problem *problem, const void *saved, int64
 SG_API sg_status sg_forward_backward(const sg_problem *problem, const sg_token_stats *stats,
                                      const sg_coefficients *coefficients,
                                      const sg_gradients *gradients, sg_context *context);
+
+/* ---- Soft targets: many ids, class probabilities, or a teacher --------------------------------
+ */
+
+/* With s the student's softmax and t the teacher's: */
+typedef enum sg_divergence {
+    SG_DIVERGENCE_KL = 0,         /* KL(t || s) */
+    SG_DIVERGENCE_REVERSE_KL = 1, /* KL(s || t) */
+    /* beta * KL(t || m) + (1 - beta) * KL(s || m), with m = beta * t + (1 - beta) * s */
+    SG_DIVERGENCE_JSD = 2,
+} sg_divergence;
+
+/* Set at most one of ids, probabilities and teacher. The problem's own `target` only says which
+ * tokens are ignored, and may be absent; its shift must be 0. For a temperature T, divide
+ * logit_scale and softcap by T. In the memory bound, D counts the teacher's hidden size too. */
+typedef struct sg_soft_target {
+    size_t struct_size;
+    const int64_t *ids; /* [tokens, id_count]. They may repeat, and -1 is none. */
+    int64_t id_count;
+    /* [..., V], of any float dtype. With e = label_smoothing and c = class_weight, the loss is
+     * sum_v c[v] * ((1 - e) * probabilities[v] + e / V) * -log p[v], where 0 * log(0) is 0. */
+    sg_tensor probabilities;
+    double label_smoothing;
+    double z_loss; /* adds z_loss * logsumexp(z)^2 to the loss */
+    /* Its tokens and vocabulary are the student's. Its target and shift are not read. */
+    const sg_problem *teacher;
+    int64_t divergence; /* an sg_divergence: the loss, with a teacher */
+    double beta;
+} sg_soft_target;
+
+static inline sg_soft_target sg_soft_target_default(void) {
+    sg_soft_target target;
+    memset(&target, 0, sizeof target);
+    target.struct_size = sizeof target;
+    target.beta = 0.5;
+    return target;
+}
+
+/* Arrays of one element a token unless they say more, each optional. Ignored tokens get 0, and ids
+ * of -1. For log-probabilities within a support set, ask for those of all its ids, and subtract
+ * their logsumexp. */
+typedef struct sg_soft_stats {
+    size_t struct_size;
+    double *loss;
+    double *entropy;
+    double *mean_logit;
+    double *log_sum_squares; /* log sum_v p[v]^2 */
+    int64_t *argmax;
+    double *logprobs; /* [tokens, id_count], with 0 for an id of -1 */
+    /* If top_k is not 0, both arrays get the likeliest entries, the likeliest first. For their
+     * gradients, give sg_soft_backward a target with these ids. */
+    int64_t top_k;
+    int64_t *top_ids;     /* [tokens, top_k] */
+    double *top_logprobs; /* [tokens, top_k] */
+} sg_soft_stats;
+
+static inline sg_soft_stats sg_soft_stats_default(void) {
+    sg_soft_stats stats;
+    memset(&stats, 0, sizeof stats);
+    stats.struct_size = sizeof stats;
+    return stats;
+}
+
+/* As sg_coefficients, for the statistics of these names. For a mean, `loss` holds 1 / tokens. */
+typedef struct sg_soft_coefficients {
+    size_t struct_size;
+    const double *loss;
+    const double *entropy;
+    const double *logprobs; /* [tokens, id_count] */
+} sg_soft_coefficients;
+
+static inline sg_soft_coefficients sg_soft_coefficients_default(void) {
+    sg_soft_coefficients coefficients;
+    memset(&coefficients, 0, sizeof coefficients);
+    coefficients.struct_size = sizeof coefficients;
+    return coefficients;
+}
+
+/* The least saved state, in bytes. Any more, up to most of memory_budget, keeps rows of
+ * logits: each is 4 bytes times V rounded up to a multiple of 64, and twice that with a teacher. */
+#define SG_SOFT_SAVED_LEAST(tokens) (256 + 128 * (int64_t)(tokens))
+
+/* These three work as sg_forward, sg_backward and sg_forward_backward do. The teacher gets no
+ * gradient. The third computes the logits only once if the head's gradients are float32. */
+SG_API sg_status sg_soft_forward(const sg_problem *problem, const sg_soft_target *target,
+                                 const sg_soft_stats *stats, void *saved, int64_t saved_size,
+                                 sg_context *context);
+
+SG_API sg_status sg_soft_backward(const sg_problem *problem, const sg_soft_target *target,
+                                  const void *saved, int64_t saved_size,
+                                  const sg_soft_coefficients *coefficients,
+                                  const sg_gradients *gradients, sg_context *context);
+
+SG_API sg_status sg_soft_forward_backward(const sg_problem *problem, const sg_soft_target *target,
+                                          const sg_soft_stats *stats,
+                                          const sg_soft_coefficients *coefficients,
+                                          const sg_gradients *gradients, sg_context *context);
+
+/* ---- A transformer's layers ------------------------------------------------------------------ */
+
+/* In this part each tensor may have any float dtype and strides, and each size is at most
+ * SG_MAX_SIZE. Values are computed in float32 at least, and rounded once, when they are written.
+ * The workspace is not held to memory_budget. */
+
+#define SG_MAX_TERMS 4
+
+/* scale * (left[0] @ right[0] + left[1] @ right[1] + ...) + bias
+ *
+ * For a linear layer, right[0] is its weight with the shape and the strides swapped. A LoRA adapter
+ * is one more term. The layer's gradients are such products too. */
+typedef struct sg_product {
+    size_t struct_size;
+    sg_tensor left[SG_MAX_TERMS];  /* [M, K], with a K for each term. Unused ones are absent. */
+    sg_tensor right[SG_MAX_TERMS]; /* [K, N] */
+    sg_tensor bias;                /* [N], optional */
+    double scale;
+    int64_t round_to; /* as in sg_problem, for all of these tensors */
+} sg_product;
+
+static inline sg_product sg_product_default(void) {
+    sg_product product;
+    memset(&product, 0, sizeof product);
+    product.struct_size = sizeof product;
+    product.scale = 1.0;
+    return product;
+}
+
+/* Writes the product to `result`, [M, N]. */
+SG_API sg_status sg_multiply(const sg_product *product, const sg_tensor *result,
+                             sg_context *context);
+
+typedef enum sg_activation {
+    SG_RELU = 1,         /* max(x, 0) */
+    SG_RELU_SQUARED = 2, /* max(x, 0)^2 */
+    SG_SILU = 3,         /* x * sigmoid(x) */
+    SG_GELU = 4,         /* x * (1 + erf(x / sqrt(2))) / 2 */
+    SG_GELU_TANH = 5,    /* x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2 */
+    SG_GELU_SIGMOID = 6, /* x * sigmoid(1.702 * x) */
+} sg_activation;
+
+/* An MLP's hidden units, each tensor [M, N]:
+ *
+ *     hidden = activation(gate) * up,  or without a gate  hidden = activation(up) */
+typedef struct sg_units {
+    size_t struct_size;
+    int64_t activation; /* an sg_activation */
+    sg_tensor gate;     /* optional */
+    sg_tensor up;
+    sg_tensor hidden;
+} sg_units;
+
+static inline sg_units sg_units_default(void) {
+    sg_units units;
+    memset(&units, 0, sizeof units);
+    units.struct_size = sizeof units;
+    return units;
+}
+
+/* The product is `up`. Writes `hidden`, and `up` unless that is absent. */
+SG_API sg_status sg_activation_forward(const sg_product *product, const sg_units *units,
+                                       sg_context *context);
+
+/* The product is the gradient of `hidden`. Reads `gate` and `up`, and writes their gradients, each
+ * [M, N] or NULL. It also writes `hidden` unless that is absent, so forward need not keep it. */
+SG_API sg_status sg_activation_backward(const sg_product *product, const sg_units *units,
+                                        const sg_tensor *gate_gradient,
+                                        const sg_tensor *up_gradient, sg_context *context);
+
+/* RMSNorm, or LayerNorm if it is centred. For each row:
+ *
+ *     x = input - mean(input)   if centred
+ *     output = x / sqrt(mean(x^2) + epsilon) * (weight_offset + weight) + bias */
+typedef struct sg_norm {
+    size_t struct_size;
+    sg_tensor input;  /* [M, D] */
+    sg_tensor weight; /* [D], optional: the factor is then 1 */
+    sg_tensor bias;   /* [D], optional */
+    double epsilon;
+    double weight_offset; /* 1 for Gemma's norms */
+    int64_t centred;
+} sg_norm;
+
+static inline sg_norm sg_norm_default(void) {
+    sg_norm norm;
+    memset(&norm, 0, sizeof norm);
+    norm.struct_size = sizeof norm;
+    norm.epsilon = 1e-5;
+    return norm;
+}
+
+/* `output` and its gradient, `upstream`, are [M, D]. Backward needs nothing from forward. */
+SG_API sg_status sg_norm_forward(const sg_norm *norm, const sg_tensor *output, sg_context *context);
+SG_API sg_status sg_norm_backward(const sg_norm *norm, const sg_tensor *upstream,
+                                  const sg_gradients *gradients, sg_context *context);
+
+/* The rotary embedding. The first R elements of each row form pairs (a, b), and the rest are
+ * copied:
+ *
+ *     output[a] = input[a] * cos[a] - input[b] * sin[a]
+ *     output[b] = input[b] * cos[b] + input[a] * sin[b] */
+typedef struct sg_rotary {
+    size_t struct_size;
+    sg_tensor input;     /* [batch, heads, time, D], with the first three in any order */
+    sg_tensor cos;       /* [batch, heads, time, R]; a stride of 0 shares it. R is even. */
+    sg_tensor sin;       /* likewise */
+    int32_t interleaved; /* b is a + 1. Otherwise it is a + R / 2. */
+    int32_t transposed;  /* `input` is the output's gradient, and the result is the input's */
+} sg_rotary;
+
+static inline sg_rotary sg_rotary_default(void) {
+    sg_rotary rotary;
+    memset(&rotary, 0, sizeof rotary);
+    rotary.struct_size = sizeof rotary;
+    return rotary;
+}
+
+/* `output` has the input's shape. */
+SG_API sg_status sg_rotate(const sg_rotary *rotary, const sg_tensor *output, sg_context *context);
+
+/* softmax(scale * query @ key.T + mask) @ value, for each head. Each of the G key heads serves H /
+ * G neighbouring query heads. A query whose keys are all masked by -inf gives zeros. */
+typedef struct sg_attention {
+    size_t struct_size;
+    sg_tensor query; /* [batch, H, T, D], with D at most 65,536 */
+    sg_tensor key;   /* [batch, G, S, D] */
+    sg_tensor value; /* [batch, G, S, D] */
+    sg_tensor mask;  /* [batch, H, T, S], optional; a stride of 0 shares it */
+    double scale;    /* usually 1 / sqrt(D) */
+    int64_t causal;  /* query t sees only the keys up to t */
+} sg_attention;
+
+static inline sg_attention sg_attention_default(void) {
+    sg_attention attention;
+    memset(&attention, 0, sizeof attention);
+    attention.struct_size = sizeof attention;
+    attention.scale = 1.0;
+    return attention;
+}
+
+/* The gradients that are wanted, as for sg_gradients. */
+typedef struct sg_attention_gradients {
+    size_t struct_size;
+    sg_tensor query;
+    sg_tensor key;
+    sg_tensor value;
+} sg_attention_gradients;
+
+static inline sg_attention_gradients sg_attention_gradients_default(void) {
+    sg_attention_gradients gradients;
+    memset(&gradients, 0, sizeof gradients);
+    gradients.struct_size = sizeof gradients;
+    return gradients;
+}
+
+/* Forward writes `output`, [batch, H, T, D], and `statistics`, [batch, H, T, 2] of at least 32
+ * bits: each query's largest score, and its sum of exp(score - largest). Backward reads both. */
+SG_API sg_status sg_attention_forward(const sg_attention *attention, const sg_tensor *output,
+                                      const sg_tensor *statistics, sg_context *context);
+SG_API sg_status sg_attention_backward(const sg_attention *attention, const sg_tensor *output,
+                                       const sg_tensor *statistics, const sg_tensor *upstream,
+                                       const sg_attention_gradients *gradients,
+                                       sg_context *context);
 
 /* ---- A recurrent layer ----------------------------------------------------------------------- */
 

@@ -48,10 +48,13 @@ def main(environment: str, extra: str, *pip_options: str) -> int:
             "you have, stop now and name its environment with VENV=/path/to/it",
             flush=True,
         )
+    # The engines and trainers are tested in their newest versions, so not under constraints.
+    with_trainers = extra == "test" and not pip_options
+    extra += ",engines" * with_trainers
     print(f"Installing suregrad[{extra}] into {environment} ...", flush=True)
     install = [python, "-m", "pip", "install", "--quiet", *pip_options]
     status = subprocess.call([*install, "--editable", f".[{extra}]"])
-    if status or extra != "test" or pip_options:
+    if status or not with_trainers:
         return status
     # A folder of their own keeps their old torchao from peft and transformers.
     apart = ["--no-deps", "--upgrade", "--target", Path(environment, "trainers")]

@@ -4,6 +4,7 @@ set -eu
 platform=$1
 jobs=${2:-2}
 build=build/$platform
+only=.
 
 need() {
     command -v "$1" >/dev/null && return
@@ -40,13 +41,18 @@ no-avx)
     export SUREGRAD_TEST_BEST_ISA=generic
     set -- '-DSUREGRAD_TEST_EMULATOR=qemu-x86_64;-cpu;Nehalem'
     ;;
+amx)
+    export SUREGRAD_TEST_BEST_ISA=amx
+    only=amx
+    set -- -DSUREGRAD_EMULATE_AMX=ON -DSUREGRAD_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+    ;;
 aarch64)
     need aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
     need qemu-aarch64 qemu-user
-    export SUREGRAD_TEST_BEST_ISA=neon
+    export SUREGRAD_TEST_BEST_ISA=neonbf16
     set -- -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
         -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
-        '-DSUREGRAD_TEST_EMULATOR=qemu-aarch64;-L;/usr/aarch64-linux-gnu'
+        '-DSUREGRAD_TEST_EMULATOR=qemu-aarch64;-cpu;max;-L;/usr/aarch64-linux-gnu'
     ;;
 windows)
     compiler=x86_64-w64-mingw32-gcc
@@ -73,4 +79,5 @@ echo "C tests: $platform"
 cmake -S . -B "$build" --log-level=WARNING -DSUREGRAD_TESTS=ON -DSUREGRAD_WERROR="${CI:-OFF}" \
     -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF "$@" >/dev/null
 cmake --build "$build" --parallel "$jobs"
-ctest --test-dir "$build" --output-on-failure --no-tests=error --timeout 900
+ctest --test-dir "$build" --output-on-failure --no-tests=error --timeout 900 \
+    --tests-regex "$only"

@@ -1,6 +1,7 @@
 """Fine-tunes a language model with LoRA after `fuse` and `preflight`, beside stock PyTorch."""
 
 import argparse
+import copy
 import itertools
 import math
 import sys
@@ -21,6 +22,7 @@ from finetune.losses import answer_loss, logits_of
 from finetune.records import DataError, read_records
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+STOCK_STEPS = 8  # that a stock copy of the model takes too, to show that the loss curves agree
 
 
 def count(text: str) -> int:
@@ -50,29 +52,44 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def take_step(
+    model: Any, optimizer: torch.optim.Optimizer, batch: Batch, seed: int
+) -> tuple[float, str]:
+    """The loss, and a line about the step. With one seed, two models draw the same dropout."""
+    torch.manual_seed(seed)
+    start = time.perf_counter()
+    loss = answer_loss(logits_of(model, batch), batch)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item(), f"{time.perf_counter() - start:4.1f} s  loss {loss.item():7.4f}"
+
+
 def train(
     model: Any,
+    stock: Any,
     optimizer: torch.optim.Optimizer,
     examples: list[Example],
     options: argparse.Namespace,
 ) -> list[float]:
+    model.train()
+    stock.train()
+    stock_optimizer = torch.optim.AdamW(compare.trainable(stock), lr=options.learning_rate)
     stream = itertools.cycle(examples)
     losses: list[float] = []
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    model.train()
     with Progress(*columns, console=console, transient=True) as progress:
         for step in progress.track(range(1, options.steps + 1)):
-            start = time.perf_counter()
             batch = collate(list(itertools.islice(stream, options.batch_size)))
-            loss = answer_loss(logits_of(model, batch), batch)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-            bar = "#" * round(40 * min(losses[-1] / losses[0], 1.2)) if losses[-1] > 0 else ""
-            seconds = time.perf_counter() - start
-            console.print(f"  step {step:3}  {seconds:4.1f} s  loss {losses[-1]:7.4f}  {bar}")
+            loss, line = take_step(model, optimizer, batch, step)
+            losses.append(loss)
+            bar = "#" * round(20 * min(loss / losses[0], 1.2)) if loss > 0 else ""
+            line = f"  step {step:3}  {line}  {bar:24}"
+            if step <= STOCK_STEPS:
+                line += f"  stock {take_step(stock, stock_optimizer, batch, step)[1]}"
+            console.print(line.rstrip())
     model.eval()
+    stock.eval()
     return losses
 
 
@@ -96,19 +113,19 @@ def show_agreement(model: Any, batch: Batch) -> bool:
     return found.holds
 
 
-def show_costs(model: Any, batch: Batch) -> None:
+def show_costs(model: Any, stock: Any, batch: Batch) -> None:
     live = int((batch.labels != IGNORED).sum())
     heading = f"Forward and backward on {batch.labels.numel()} tokens, {live} of them answers"
     console.print(f"\n{heading}", style="bold")
     table = new_table("suregrad", "stock PyTorch", "stock / suregrad")
-    for part, measure in (("loss alone", compare.loss_costs), ("whole step", compare.step_costs)):
+    for part, pass_of in (("loss alone", compare.loss_alone), ("whole step", compare.whole_step)):
         with console.status("measuring", refresh_per_second=1):
-            ours, stock = measure(model, batch)
-        times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, stock)]
-        table.add_row(f"{part}, time", *times, f"{stock.seconds / ours.seconds:.2f}x")
-        if ours.peak_bytes is not None and stock.peak_bytes is not None:
-            peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, stock)]
-            ratio = stock.peak_bytes / max(ours.peak_bytes, 1)
+            ours, theirs = compare.costs([pass_of(each, batch) for each in (model, stock)])
+        times = [f"{1e3 * cost.seconds:.0f} ms" for cost in (ours, theirs)]
+        table.add_row(f"{part}, time", *times, f"{theirs.seconds / ours.seconds:.2f}x")
+        if ours.peak_bytes is not None and theirs.peak_bytes is not None:
+            peaks = [f"{cost.peak_bytes / 2**20:.0f} MiB" for cost in (ours, theirs)]
+            ratio = theirs.peak_bytes / max(ours.peak_bytes, 1)
             table.add_row(f"{part}, peak memory added", *peaks, f"{ratio:.2f}x")
     console.print(table)
 
@@ -130,7 +147,7 @@ def run(options: argparse.Namespace) -> int:
         console.print(f"{cut} of the records are over {max_length} tokens, and are cut to fit.")
     batch = collate(examples[: options.batch_size])
     try:
-        suregrad.fuse(model.eval())
+        suregrad.fuse(model.eval(), layers=bool(info["isa"]))
     except (TypeError, ValueError) as error:
         raise models.ModelError(str(error)) from None
     optimizer = torch.optim.AdamW(compare.trainable(model), lr=options.learning_rate)
@@ -143,9 +160,10 @@ def run(options: argparse.Namespace) -> int:
         console.print("The two do not agree, so training would mean nothing.", style="red")
         return 1
     console.print("\nTraining", style="bold")
-    losses = train(model, optimizer, examples, options)
+    stock = suregrad.unfuse(copy.deepcopy(model))
+    losses = train(model, stock, optimizer, examples, options)
     console.print(f"  The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
-    show_costs(model, batch)
+    show_costs(model, stock, batch)
     return 0 if math.isfinite(losses[-1]) else 1
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,18 +44,19 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 @contextlib.contextmanager
-def _unfused(model: Any) -> Iterator[None]:
+def unfused(model: Any) -> Iterator[None]:
+    layers = bool(suregrad.fusion_report(model).layers)
     suregrad.unfuse(model)
     try:
         yield
     finally:
-        suregrad.fuse(model)
+        suregrad.fuse(model, layers=layers)
 
 
 def agreement(model: Any, batch: Batch) -> Agreement:
-    """A fused model's loss, beside the manual form on real logits."""
+    """A fused model's loss, beside the manual form on the stock model."""
     results = []
-    for function, state in ((answer_loss, contextlib.nullcontext), (manual_loss, _unfused)):
+    for function, state in ((answer_loss, contextlib.nullcontext), (manual_loss, unfused)):
         with state(model):
             loss = function(logits_of(model, batch), batch)
         gradients = _gradients(loss, trainable(model))
@@ -65,23 +66,21 @@ def agreement(model: Any, batch: Batch) -> Agreement:
     return Agreement(loss, manual, *norms, measure.relative_error(gradient, expected))
 
 
-def costs(model: Any, step: Callable[[], Any], repeats: int = 3) -> list[Cost]:
-    """Of a step on a fused model, and of the same step unfused, in turns."""
-    passes = step, _unfused(model)(step)
+def costs(passes: Sequence[Callable[[], Any]], repeats: int = 3) -> list[Cost]:
+    """Of each pass, timed in turns."""
     peaks = [measure.peak_bytes(each, _CPU)[1] for each in passes]
     rounds = [[measure.seconds(each, _CPU) for each in passes] for _ in range(repeats)]
     times = map(statistics.median, zip(*rounds, strict=True))
     return [Cost(*pair) for pair in zip(times, peaks, strict=True)]
 
 
-def step_costs(model: Any, batch: Batch) -> list[Cost]:
+def whole_step(model: Any, batch: Batch) -> Callable[[], Any]:
     tensors = trainable(model)
-    return costs(model, lambda: _gradients(answer_loss(logits_of(model, batch), batch), tensors))
+    return lambda: _gradients(answer_loss(logits_of(model, batch), batch), tensors)
 
 
-def loss_costs(model: Any, batch: Batch) -> list[Cost]:
-    """Of the head and the loss alone."""
+def loss_alone(model: Any, batch: Batch) -> Callable[[], Any]:
     head = model.get_output_embeddings()
     hidden = torch.randn(*batch.labels.shape, head.in_features, requires_grad=True)
     tensors = [hidden, *trainable(head)]
-    return costs(model, lambda: _gradients(answer_loss(head(hidden), batch), tensors))
+    return lambda: _gradients(answer_loss(head(hidden), batch), tensors)

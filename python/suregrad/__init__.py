@@ -3,25 +3,30 @@
 The names in ``__all__`` are the public interface. Every submodule is private.
 """
 
-from suregrad.backends import backend_info
-from suregrad.distributed.divisor import global_divisor
-from suregrad.doctor.diagnose import diagnose, preflight
-from suregrad.doctor.monitor import Monitor
-from suregrad.doctor.report import Finding, Report
-from suregrad.doctor.sharding import check_sharding
-from suregrad.errors import (
+from suregrad._core.errors import (
     BackendError,
     LogitsMaterializedWarning,
     NoLabelsWarning,
-    PreflightError,
-    TrainingError,
-    TrainingWarning,
+    NotFusedWarning,
 )
-from suregrad.fusion.heads import fuse, unfuse
+from suregrad._core.version import __version__
+from suregrad.backends import backend_info
+from suregrad.doctor.diagnose import diagnose, preflight
+from suregrad.doctor.monitor import Monitor
+from suregrad.doctor.report import Finding, PreflightError, Report, TrainingError, TrainingWarning
+from suregrad.doctor.tools.check_sharding import check_sharding
+from suregrad.fusion.fuse import fuse, unfuse
+from suregrad.fusion.report import FusionReport, fusion_report
+from suregrad.losses.divisor import global_divisor
 from suregrad.losses.functional import TokenStats, cross_entropy, linear_cross_entropy, token_stats
 from suregrad.losses.modules import ChunkedLoss, CrossEntropyLoss, LinearCrossEntropyLoss
+from suregrad.losses.soft.functional import (
+    TopLogprobs,
+    linear_divergence,
+    token_logprobs,
+    top_logprobs,
+)
 from suregrad.recurrent.module import LSTM
-from suregrad.version import __version__
 
 __all__ = [
     "LSTM",
@@ -29,13 +34,16 @@ __all__ = [
     "ChunkedLoss",
     "CrossEntropyLoss",
     "Finding",
+    "FusionReport",
     "LinearCrossEntropyLoss",
     "LogitsMaterializedWarning",
     "Monitor",
     "NoLabelsWarning",
+    "NotFusedWarning",
     "PreflightError",
     "Report",
     "TokenStats",
+    "TopLogprobs",
     "TrainingError",
     "TrainingWarning",
     "__version__",
@@ -44,9 +52,13 @@ __all__ = [
     "cross_entropy",
     "diagnose",
     "fuse",
+    "fusion_report",
     "global_divisor",
     "linear_cross_entropy",
+    "linear_divergence",
     "preflight",
+    "token_logprobs",
     "token_stats",
+    "top_logprobs",
     "unfuse",
 ]

@@ -22,11 +22,10 @@ sg_status sg_get_info(sg_info *info, sg_context *context) {
 /* A task takes well under a millisecond, so threads of unequal speed all stay busy. */
 enum { PEAK_ROUNDS = 1 << 13, PEAK_TASKS_PER_THREAD = 64 };
 
-static void peak_task(const void *data, int64_t task, int thread) {
+static void peak_task(const void *data, sg_task task) {
     (void)task;
-    (void)thread;
-    const sg_matmul *matmul = data;
-    volatile float sink = matmul->peak(PEAK_ROUNDS);
+    const sg_microkernel *microkernel = data;
+    volatile float sink = microkernel->peak(PEAK_ROUNDS);
     (void)sink;
 }
 
@@ -42,14 +41,14 @@ static sg_status measure_peak(sg_call *call, sg_dtype dtype, double seconds, dou
     if (call->context.dry_run) {
         return SG_OK;
     }
-    const sg_matmul *matmul = sg_matmul_for(call->kernels, dtype == SG_BFLOAT16);
+    const sg_microkernel *microkernel = sg_microkernel_for(call->kernels, dtype);
     const int64_t tasks = (int64_t)PEAK_TASKS_PER_THREAD * call->threads;
     const double start = sg_now();
     double operations = 0;
     double elapsed;
     do {
-        SG_TRY(sg_parallel_for(call, tasks, peak_task, matmul));
-        operations += (double)tasks * PEAK_ROUNDS * matmul->peak_operations;
+        SG_TRY(sg_parallel_for(call, tasks, 1, peak_task, microkernel));
+        operations += (double)tasks * PEAK_ROUNDS * microkernel->peak_operations;
         elapsed = sg_now() - start;
     } while (elapsed < seconds);
     *flops = operations / elapsed;

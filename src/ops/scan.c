@@ -1,17 +1,17 @@
 /* sg_scan: one pass over a tensor, and over another to compare it with.
  *
- * A block goes through the float32 kernels. If it holds anything that they cannot sum (NaN, an
- * infinity, values whose squares leave float32's range), it is done again in float64 while it is
- * still in the cache. */
+ * The values go through the float32 kernels a run at a time. If a run holds anything that they
+ * cannot sum (NaN, an infinity, values whose squares leave float32's range), it is done again in
+ * float64 while it is still in the cache. */
 #include <math.h>
 
-#include "runtime/half.h"
+#include "base/half.h"
+#include "base/sizes.h"
 #include "runtime/parallel.h"
-#include "runtime/sizes.h"
-#include "runtime/tensor.h"
+#include "runtime/rows.h"
 
 /* The split into tasks depends on the shape alone, and so the result does not depend on threads. */
-enum { BLOCK = 2048, LEAST_TASK = 32 * BLOCK, MOST_TASKS = 128, BYTES_AHEAD = 8192 };
+enum { BUFFER = 2048, LEAST_TASK = 32 * BUFFER, MOST_TASKS = 128, BYTES_AHEAD = 8192 };
 
 static const float LEAST_SQUARED = 1e-15F;
 static const float MOST_SQUARED = 1e17F;
@@ -36,16 +36,15 @@ typedef struct job {
     const sg_kernels *kernels;
     sg_tensor tensor;
     sg_tensor other;
-    int64_t count;
     int64_t task_length;
-    bool wide; /* float32 cannot hold the values */
+    bool needs_float64; /* float32 cannot hold the values */
     tally *tallies;
 } job;
 
-/* Neighbours along a tensor's last dimension. */
+/* Neighbours along the last dimension of both tensors, each as one row. */
 typedef struct run {
-    const sg_tensor *tensor;
-    int64_t offset;
+    sg_rows tensor;
+    sg_rows other; /* may be absent */
     int count;
 } run;
 
@@ -71,45 +70,18 @@ static void merge(tally *into, const tally *part) {
     merge_magnitudes(&into->errors, part->errors);
 }
 
-static int64_t last_stride(const sg_tensor *tensor) {
-    return tensor->strides[tensor->ndim - 1];
+/* ---- A run in float32 ----------------------------------------------------------------- */
+
+static sg_values load_float32(const sg_rows *row, int count, float *buffer) {
+    sg_values loaded = {sg_read_row(row, 0, 0, count, buffer), (const char *)buffer, 0, count};
+    if (row->column_stride == 1) {
+        loaded.ahead = row->data + BYTES_AHEAD;
+        loaded.ahead_step = (int)sg_dtype_size(row->dtype) * SG_LANES;
+    }
+    return loaded;
 }
 
-/* ---- A block in float32 ---------------------------------------------------------------------- */
-
-/* Not by way of a double, which would flush a subnormal value to zero. */
-static float read_narrow(int dtype, const void *start, int64_t offset) {
-    if (dtype == SG_FLOAT32) {
-        return ((const float *)start)[offset];
-    }
-    const uint16_t bits = ((const uint16_t *)start)[offset];
-    return dtype == SG_BFLOAT16 ? sg_from_bfloat16(bits) : sg_from_float16(bits);
-}
-
-static sg_values load_block(const sg_kernels *kernels, run from, float *buffer) {
-    const int dtype = from.tensor->dtype;
-    const int64_t stride = last_stride(from.tensor);
-    const char *start = sg_address(from.tensor, from.offset);
-    sg_values block = {buffer, (const char *)buffer, 0, from.count};
-    if (stride != 1) {
-        for (int i = 0; i < from.count; i++) {
-            buffer[i] = read_narrow(dtype, start, i * stride);
-        }
-        return block;
-    }
-    block.ahead = start + BYTES_AHEAD;
-    block.ahead_step = (int)sg_dtype_size(dtype) * SG_LANES;
-    if (dtype == SG_FLOAT32) {
-        block.values = (const float *)start;
-    } else if (dtype == SG_BFLOAT16) {
-        kernels->from_bfloat16(buffer, (const uint16_t *)start, from.count);
-    } else {
-        kernels->from_float16(buffer, (const uint16_t *)start, from.count);
-    }
-    return block;
-}
-
-/* False if float32 was not enough for these sums. */
+/* Returns false if the sum of squares may have overflowed or underflowed in float32. */
 static bool take_sums(const sg_survey *sums, bool all_zero, magnitudes *into) {
     if (!(sums->largest >= LEAST_SQUARED && sums->largest <= MOST_SQUARED)) {
         return all_zero;
@@ -119,28 +91,29 @@ static bool take_sums(const sg_survey *sums, bool all_zero, magnitudes *into) {
     return true;
 }
 
-static bool scan_narrow(const sg_kernels *kernels, run first, run second, tally *found) {
-    _Alignas(SG_CACHE_LINE) float buffers[3][BLOCK];
+static bool scan_float32(const run *at, tally *found) {
+    const sg_kernels *kernels = at->tensor.kernels;
+    _Alignas(SG_CACHE_LINE) float buffers[3][BUFFER];
     sg_survey sums;
-    const sg_values block = load_block(kernels, first, buffers[0]);
-    kernels->survey(&block, &sums);
+    const sg_values loaded = load_float32(&at->tensor, at->count, buffers[0]);
+    kernels->survey(&loaded, &sums);
     found->zeros = sums.zeros;
-    if (!take_sums(&sums, sums.zeros == block.count, &found->values)) {
+    if (!take_sums(&sums, sums.zeros == loaded.count, &found->values)) {
         return false;
     }
-    if (second.tensor == NULL) {
+    if (at->other.dtype == SG_NONE) {
         return true;
     }
-    sg_values errors = load_block(kernels, second, buffers[1]);
-    found->different = kernels->subtract(buffers[2], block.values, errors.values, block.count);
+    sg_values errors = load_float32(&at->other, at->count, buffers[1]);
+    found->different = kernels->subtract(buffers[2], loaded.values, errors.values, loaded.count);
     errors.values = buffers[2];
     kernels->survey(&errors, &sums);
     return take_sums(&sums, found->different == 0, &found->errors);
 }
 
-/* ---- A block in float64 ---------------------------------------------------------------------- */
+/* ---- A run in float64 ----------------------------------------------------------------- */
 
-/* Some CPUs flush a subnormal float even while they widen it. */
+/* With a plain cast, some CPUs in kernel mode would flush a subnormal float to zero. */
 static double widen(float value) {
     const uint32_t bits = sg_float_bits(value);
     if ((bits & 0x7F800000U) != 0) {
@@ -149,13 +122,12 @@ static double widen(float value) {
     return (bits >> 31 ? -0x1p-149 : 0x1p-149) * (double)(bits & 0x007FFFFFU);
 }
 
-static void load_wide(run from, double *to) {
-    const int64_t stride = last_stride(from.tensor);
-    const void *start = sg_address(from.tensor, from.offset);
-    const int dtype = from.tensor->dtype;
-    for (int i = 0; i < from.count; i++) {
-        to[i] = dtype == SG_FLOAT64 ? ((const double *)start)[i * stride]
-                                    : widen(read_narrow(dtype, start, i * stride));
+static void load_float64(const sg_rows *row, int count, double *to) {
+    float buffer[BUFFER];
+    const float *values = row->dtype != SG_FLOAT64 ? sg_read_row(row, 0, 0, count, buffer) : NULL;
+    for (int i = 0; i < count; i++) {
+        to[i] =
+            values != NULL ? widen(values[i]) : ((const double *)row->data)[i * row->column_stride];
     }
 }
 
@@ -184,58 +156,55 @@ static magnitudes finite_magnitudes(const double *values, int count) {
     return found;
 }
 
-static tally scan_wide(run first, run second) {
-    double values[BLOCK];
-    double errors[BLOCK];
+static tally scan_float64(const run *at) {
+    const int count = at->count;
+    double values[BUFFER];
+    double errors[BUFFER];
     tally found = {0};
-    load_wide(first, values);
-    for (int i = 0; i < first.count; i++) {
+    load_float64(&at->tensor, count, values);
+    for (int i = 0; i < count; i++) {
         found.nans += isnan(values[i]) != 0;
         found.infinities += isinf(values[i]) != 0;
         found.zeros += bits_without_sign(values[i]) == 0;
     }
-    found.values = finite_magnitudes(values, first.count);
-    if (second.tensor != NULL) {
-        load_wide((run){second.tensor, second.offset, first.count}, errors);
-        for (int i = 0; i < first.count; i++) {
+    found.values = finite_magnitudes(values, count);
+    if (at->other.dtype != SG_NONE) {
+        load_float64(&at->other, count, errors);
+        for (int i = 0; i < count; i++) {
             const bool same = same_value(values[i], errors[i]);
             errors[i] = same ? 0.0 : values[i] - errors[i];
             found.different += !same;
             found.unbounded |= !isfinite(errors[i]);
         }
-        found.errors = finite_magnitudes(errors, first.count);
+        found.errors = finite_magnitudes(errors, count);
     }
     return found;
 }
 
 /* ---- The pass -------------------------------------------------------------------------------- */
 
-static run run_at(const sg_tensor *tensor, int64_t position, int count) {
-    if (!sg_present(tensor)) {
-        return (run){NULL, 0, 0};
-    }
-    return (run){tensor, sg_offset(tensor, tensor->ndim, position), count};
+static char *address_at(const sg_tensor *tensor, int64_t position) {
+    return sg_present(tensor) ? sg_address(tensor, sg_offset(tensor, tensor->ndim, position))
+                              : NULL;
 }
 
-static void scan_task(const void *data, int64_t task, int thread) {
-    (void)thread;
+static void scan_task(const void *data, sg_task task) {
     const job *scan = data;
     const int64_t row = scan->tensor.shape[scan->tensor.ndim - 1];
-    const int64_t end = sg_min(scan->count, (task + 1) * scan->task_length);
     tally total = {0};
-    for (int64_t position = task * scan->task_length; position < end;) {
-        const int count = (int)sg_min(sg_min(BLOCK, end - position), row - position % row);
-        const run first = {&scan->tensor, sg_offset(&scan->tensor, scan->tensor.ndim, position),
-                           count};
-        const run second = run_at(&scan->other, position, count);
+    run at = {sg_rows_of(scan->kernels, &scan->tensor, SG_NONE),
+              sg_rows_of(scan->kernels, &scan->other, SG_NONE), 0};
+    for (int64_t position = task.begin; position < task.end; position += at.count) {
+        at.tensor.data = address_at(&scan->tensor, position);
+        at.other.data = address_at(&scan->other, position);
+        at.count = (int)sg_min(sg_min(BUFFER, task.end - position), row - position % row);
         tally found = {0};
-        if (scan->wide || !scan_narrow(scan->kernels, first, second, &found)) {
-            found = scan_wide(first, second);
+        if (scan->needs_float64 || !scan_float32(&at, &found)) {
+            found = scan_float64(&at);
         }
         merge(&total, &found);
-        position += count;
     }
-    scan->tallies[task] = total;
+    scan->tallies[task.begin / scan->task_length] = total;
 }
 
 static void append_dimension(sg_tensor *to, const sg_tensor *from, int dim, bool joined) {
@@ -245,7 +214,8 @@ static void append_dimension(sg_tensor *to, const sg_tensor *from, int dim, bool
 }
 
 static bool continues(const sg_tensor *so_far, const sg_tensor *from, int dim) {
-    return so_far->ndim > 0 && last_stride(so_far) == from->strides[dim] * from->shape[dim];
+    return so_far->ndim > 0 &&
+           so_far->strides[so_far->ndim - 1] == from->strides[dim] * from->shape[dim];
 }
 
 /* Orders the dimensions as the tensor lies in memory, and joins those that follow each other. */
@@ -308,19 +278,18 @@ static sg_status run_scan(sg_call *call, const sg_tensor *tensor, const sg_tenso
     if (call->context.dry_run) {
         return SG_OK;
     }
-    scan.count = sg_count(tensor, tensor->ndim);
-    scan.task_length = sg_round_up(sg_max(sg_ceil_div(scan.count, MOST_TASKS), LEAST_TASK), BLOCK);
-    scan.wide = tensor->dtype == SG_FLOAT64 || scan.other.dtype == SG_FLOAT64 ||
-                call->context.backend == SG_BACKEND_REFERENCE;
+    const int64_t count = sg_count(tensor, tensor->ndim);
+    scan.task_length = sg_round_up(sg_max(sg_ceil_div(count, MOST_TASKS), LEAST_TASK), BUFFER);
+    scan.needs_float64 = tensor->dtype == SG_FLOAT64 || scan.other.dtype == SG_FLOAT64 ||
+                         call->context.backend == SG_BACKEND_REFERENCE;
     simplify(&scan, tensor, sg_present(&scan.other) ? other : tensor);
 
-    const int64_t tasks = sg_ceil_div(scan.count, scan.task_length);
-    SG_TRY(sg_parallel_for(call, tasks, scan_task, &scan));
+    SG_TRY(sg_parallel_for(call, count, scan.task_length, scan_task, &scan));
     tally total = {0};
-    for (int64_t task = 0; task < tasks; task++) {
+    for (int64_t task = 0; task * scan.task_length < count; task++) {
         merge(&total, &tallies[task]);
     }
-    write_summary(&total, scan.count, summary);
+    write_summary(&total, count, summary);
     return SG_OK;
 }
 

@@ -8,7 +8,6 @@
 #include <windows.h>
 #endif
 
-#include "runtime/dispatch.h"
 #include "runtime/parallel.h"
 
 /* Often enough for Ctrl-C, and seldom enough for a callback that has to take a lock. */
@@ -52,14 +51,18 @@ void sg_set_message(sg_call *call, const char *format, ...) {
 }
 
 sg_status sg_read_struct(sg_call *call, const char *name, const void *from, void *to, size_t size) {
+    return sg_read_grown_struct(call, name, from, to, size, size);
+}
+
+sg_status sg_read_grown_struct(sg_call *call, const char *name, const void *from, void *to,
+                               size_t least, size_t size) {
     if (from == NULL) {
         return SG_FAIL(call, SG_ERROR_VALUE, "%s is NULL. Start it from sg_%s_default().", name,
                        name);
     }
     size_t given;
     memcpy(&given, from, sizeof given);
-    /* No struct has grown yet, so `size` is also the least that any caller was built with. */
-    if (given < size || given > LARGEST_STRUCT) {
+    if ((given < size && given != least) || given > LARGEST_STRUCT) {
         return SG_FAIL(call, SG_ERROR_VALUE,
                        "%s.struct_size is %llu, which is not valid. Start it from sg_%s_default().",
                        name, (unsigned long long)given, name);
@@ -71,7 +74,8 @@ sg_status sg_read_struct(sg_call *call, const char *name, const void *from, void
                            name, SG_VERSION);
         }
     }
-    memcpy(to, from, size);
+    memset(to, 0, size);
+    memcpy(to, from, given < size ? given : size);
     return SG_OK;
 }
 

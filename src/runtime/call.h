@@ -4,8 +4,8 @@
 
 #include <stdbool.h>
 
+#include "base/compiler.h"
 #include "kernels/kernels.h"
-#include "runtime/compiler.h"
 #include "suregrad.h"
 
 typedef struct sg_call {
@@ -34,8 +34,16 @@ void sg_set_message(sg_call *call, const char *format, ...) SG_PRINTF(2, 3);
 sg_status sg_call_begin(sg_call *call, sg_context *context);
 sg_status sg_call_end(sg_call *call, sg_status status);
 
+/* Sets call->kernels to the set that context.isa or SUREGRAD_ISA names, or else to the best. */
+sg_status sg_select_kernels(sg_call *call);
+
 /* Copies a caller's struct that starts with struct_size. Fields beyond `size` must be zero. */
 sg_status sg_read_struct(sg_call *call, const char *name, const void *from, void *to, size_t size);
+
+/* The same for a struct that has grown since a release had it `least` bytes long. The fields that
+ * the caller's lacks become zeros. */
+sg_status sg_read_grown_struct(sg_call *call, const char *name, const void *from, void *to,
+                               size_t least, size_t size);
 
 /* Asks the caller's cancel function if it is due. Only the calling thread may poll. */
 bool sg_poll_cancel(sg_call *call);

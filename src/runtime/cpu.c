@@ -2,7 +2,13 @@
 
 #include <stdbool.h>
 
-#include "runtime/compiler.h"
+#include "base/compiler.h"
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #if defined(SG_X86_64)
 #include <xmmintrin.h>
@@ -44,13 +50,27 @@ static bool has_all(uint32_t bits, uint32_t wanted) {
     return (bits & wanted) == wanted;
 }
 
+/* Linux kills a process that uses the tiles without having asked. It refuses if a thread's signal
+ * stack is too small to hold them. */
+static bool request_tiles(void) {
+#if defined(__linux__) && defined(SG_HAVE_AMX)
+    const long request_permission = 0x1023; /* ARCH_REQ_XCOMP_PERM */
+    const long tile_data = 18;              /* XFEATURE_XTILEDATA */
+    return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+    return false;
+#endif
+}
+
 static int detect_features(void) {
     const uint32_t fma_osxsave_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29;
     const uint32_t avx2 = 1U << 5;
     const uint32_t avx512_f_dq_bw_vl = 1U << 16 | 1U << 17 | 1U << 30 | 1U << 31;
     const uint32_t avx512_bf16 = 1U << 5;
+    const uint32_t amx_bf16_tile = 1U << 22 | 1U << 24;
     const uint32_t ymm_state = 0x06;
     const uint32_t zmm_state = 0xE6;
+    const uint32_t tile_state = 1U << 17 | 1U << 18;
 
     if (read_cpuid(0, 0).eax < 7 || !has_all(read_cpuid(1, 0).ecx, fma_osxsave_avx_f16c)) {
         return 0;
@@ -65,8 +85,10 @@ static int detect_features(void) {
     }
     const bool bf16 = extended.eax >= 1 && has_all(read_cpuid(7, 1).eax, avx512_bf16);
     const bool amd = read_cpuid(0, 0).ebx == 0x68747541; /* "Auth" of "AuthenticAMD" */
+    const bool amx = bf16 && has_all(extended.edx, amx_bf16_tile) && has_all(state, tile_state) &&
+                     request_tiles();
     return SG_CPU_AVX2 | SG_CPU_AVX512 | (bf16 ? SG_CPU_AVX512_BF16 : 0) |
-           (bf16 && amd ? SG_CPU_FAST_BF16 : 0);
+           (bf16 && amd ? SG_CPU_FAST_BF16 : 0) | (amx ? SG_CPU_AMX : 0);
 }
 
 int sg_cpu_features(void) {
@@ -93,7 +115,12 @@ void sg_leave_kernel_mode(uint64_t previous) {
 #else
 
 int sg_cpu_features(void) {
+#if defined(SG_AARCH64) && defined(__linux__)
+    const unsigned long bf16 = 1UL << 14; /* HWCAP2_BF16, which older C libraries do not name */
+    return (getauxval(AT_HWCAP2) & bf16) != 0 ? SG_CPU_NEON_BF16 : 0;
+#else
     return 0;
+#endif
 }
 
 #if defined(SG_AARCH64) && defined(__GNUC__)

@@ -11,6 +11,8 @@ enum {
     /* Its bfloat16 products outrun its float32 ones. AMD's run at twice the rate, and Intel's at as
      * little as half. */
     SG_CPU_FAST_BF16 = 8,
+    SG_CPU_AMX = 16, /* tiles of bfloat16, with AVX-512 BF16 and the permission of Linux */
+    SG_CPU_NEON_BF16 = 32,
 };
 
 int sg_cpu_features(void);

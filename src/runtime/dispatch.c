@@ -1,18 +1,23 @@
-#include "runtime/dispatch.h"
-
+/* Chooses the kernel set for a call. */
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/call.h"
 #include "runtime/cpu.h"
 
 typedef struct kernel_set {
     const sg_kernels *kernels;
-    int needs;
-    int unless; /* features with which the set stands earlier in the list */
+    int needs;  /* the SG_CPU_ features that it runs on */
+    int unless; /* skip this entry on a CPU with these features, because an earlier one applies */
 } kernel_set;
 
 /* Best first. The build defines SG_HAVE_<ISA> for each set that it compiled. */
 static const kernel_set KERNEL_SETS[] = {
+#if defined(SUREGRAD_EMULATE_AMX)
+    {&sg_kernels_amx, SG_CPU_AVX2, 0},
+#elif defined(SG_HAVE_AMX)
+    {&sg_kernels_amx, SG_CPU_AMX, 0},
+#endif
 #if defined(SG_HAVE_AVX512BF16)
     {&sg_kernels_avx512bf16, SG_CPU_FAST_BF16, 0},
 #endif
@@ -24,6 +29,9 @@ static const kernel_set KERNEL_SETS[] = {
 #endif
 #if defined(SG_HAVE_AVX2)
     {&sg_kernels_avx2, SG_CPU_AVX2, 0},
+#endif
+#if defined(SG_HAVE_NEONBF16)
+    {&sg_kernels_neonbf16, SG_CPU_NEON_BF16, 0},
 #endif
 #if defined(SG_HAVE_NEON)
     {&sg_kernels_neon, 0, 0},

@@ -4,44 +4,52 @@
 #include <omp.h>
 #endif
 
+#include "base/sizes.h"
 #include "runtime/cpu.h"
-#include "runtime/sizes.h"
 
 /* OpenMP aborts the process when it cannot start a thread, so absurd requests are cut down. */
 enum { MOST_THREADS = 256 };
 
-static void run_task(sg_call *call, sg_task task, const void *data, int64_t index, int thread) {
+typedef struct loop {
+    int64_t count;
+    int64_t grain;
+    sg_loop_body body;
+    const void *data;
+} loop;
+
+static void run_task(sg_call *call, const loop *self, int64_t index, int thread) {
     /* Thread 0 is the caller's, and its callback runs in the caller's floating-point mode. */
     if (thread == 0 ? sg_poll_cancel(call) : SG_LOAD_RELAXED(&call->cancelled)) {
         return;
     }
+    const int64_t begin = index * self->grain;
     const uint64_t mode = sg_enter_kernel_mode();
-    task(data, index, thread);
+    self->body(self->data, (sg_task){begin, sg_min(begin + self->grain, self->count), thread});
     sg_leave_kernel_mode(mode);
 }
 
 #if defined(_OPENMP)
-/* The next task of one thread's range, alone in its cache line. */
+/* The next task of one thread's share, alone in its cache line. */
 typedef struct cursor {
     _Alignas(SG_CACHE_LINE) volatile int64_t next;
 } cursor;
 
-static void run_ranges(sg_call *call, int64_t count, sg_task task, const void *data) {
+static void run_shares(sg_call *call, const loop *self, int64_t tasks) {
     cursor cursors[MOST_THREADS];
-    const int ranges = call->threads;
-    for (int range = 0; range < ranges; range++) {
-        cursors[range].next = count * range / ranges;
+    const int shares = call->threads;
+    for (int share = 0; share < shares; share++) {
+        cursors[share].next = tasks * share / shares;
     }
-#pragma omp parallel num_threads(ranges)
+#pragma omp parallel num_threads(shares)
     {
         const int thread = omp_get_thread_num();
-        for (int turn = 0; turn < ranges; turn++) {
-            const int range = (thread + turn) % ranges;
-            const int64_t end = count * (range + 1) / ranges;
-            while (SG_LOAD_RELAXED(&cursors[range].next) < end) {
-                const int64_t index = SG_FETCH_INCREMENT(&cursors[range].next);
+        for (int turn = 0; turn < shares; turn++) {
+            const int share = (thread + turn) % shares;
+            const int64_t end = tasks * (share + 1) / shares;
+            while (SG_LOAD_RELAXED(&cursors[share].next) < end) {
+                const int64_t index = SG_FETCH_INCREMENT(&cursors[share].next);
                 if (index < end) {
-                    run_task(call, task, data, index, thread);
+                    run_task(call, self, index, thread);
                 }
             }
         }
@@ -49,19 +57,27 @@ static void run_ranges(sg_call *call, int64_t count, sg_task task, const void *d
 }
 #endif
 
-sg_status sg_parallel_for(sg_call *call, int64_t count, sg_task task, const void *data) {
+sg_status sg_parallel_for(sg_call *call, int64_t count, int64_t grain, sg_loop_body body,
+                          const void *data) {
+    const loop self = {count, grain, body, data};
+    const int64_t tasks = sg_ceil_div(count, grain);
     int64_t index = 0;
 #if defined(_OPENMP)
-    /* One thread stays clear of OpenMP, whose pool does not survive into a forked worker. */
-    if (call->threads > 1 && count > 1) {
-        run_ranges(call, count, task, data);
-        index = count;
+    /* A single thread does not enter OpenMP, whose pool does not survive into a forked worker. */
+    if (call->threads > 1 && tasks > 1) {
+        run_shares(call, &self, tasks);
+        index = tasks;
     }
 #endif
-    for (; index < count; index++) {
-        run_task(call, task, data, index, 0);
+    for (; index < tasks; index++) {
+        run_task(call, &self, index, 0);
     }
     return call->cancelled ? SG_ERROR_CANCELLED : SG_OK;
+}
+
+int64_t sg_mirror_in_share(int64_t task, int64_t tasks, int threads) {
+    const int64_t share = ((task + 1) * threads - 1) / tasks;
+    return tasks * share / threads + tasks * (share + 1) / threads - 1 - task;
 }
 
 int sg_resolve_threads(int requested) {

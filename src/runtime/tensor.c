@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "runtime/half.h"
-#include "runtime/sizes.h"
+#include "base/half.h"
+#include "base/sizes.h"
 
 int64_t sg_count(const sg_tensor *tensor, int dims) {
     int64_t count = 1;

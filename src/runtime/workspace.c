@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #endif
 
-#include "runtime/sizes.h"
+#include "base/sizes.h"
 
 /* Under AddressSanitizer a poisoned gap follows each buffer, so that overruns inside the one
  * allocation are caught too. */
@@ -33,7 +33,8 @@ void *sg_workspace_take(sg_workspace *workspace, int64_t count, int64_t size) {
     return buffer;
 }
 
-sg_status sg_workspace_acquire(sg_call *call, sg_workspace *workspace) {
+/* Reports the bytes that were counted and, unless this is a dry run, provides them. */
+static sg_status acquire(sg_call *call, sg_workspace *workspace) {
     sg_context *context = &call->context;
     const int64_t needed = sg_add(workspace->used, SG_CACHE_LINE);
     if (needed >= SG_SIZE_LIMIT) {
@@ -65,9 +66,17 @@ sg_status sg_workspace_acquire(sg_call *call, sg_workspace *workspace) {
     return SG_OK;
 }
 
-void sg_workspace_release(sg_workspace *workspace) {
-    free(workspace->owned);
-    memset(workspace, 0, sizeof *workspace);
+sg_status sg_with_workspace(sg_call *call, void (*lay_out)(void *data, sg_workspace *workspace),
+                            sg_status (*run)(void *data), void *data) {
+    sg_workspace workspace = {0};
+    lay_out(data, &workspace);
+    sg_status status = acquire(call, &workspace);
+    if (workspace.base != NULL) {
+        lay_out(data, &workspace);
+        status = run(data);
+    }
+    free(workspace.owned);
+    return status;
 }
 
 void sg_advise_huge_pages(void *data, int64_t bytes) {

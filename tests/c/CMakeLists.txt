@@ -1,16 +1,26 @@
 include(cmocka.cmake)
 
+# Every test runs once for each folder of kernels, and is reported as skipped where that cannot run.
+file(GLOB kernel_sets RELATIVE ${PROJECT_SOURCE_DIR}/src/kernels CONFIGURE_DEPENDS
+     ${PROJECT_SOURCE_DIR}/src/kernels/*/kernels.c)
+list(TRANSFORM kernel_sets REPLACE "/kernels.c" "")
+list(JOIN kernel_sets "," kernel_set_names)
+
 # The tests link the static library, because those of the kernels reach behind suregrad.h.
-foreach(name kernels loss lstm scan interface)
+foreach(name kernels matmul loss soft layers lstm scan interface)
   add_executable(test_${name} test_${name}.c support.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(test_${name} PRIVATE TEST_ISA_NAMES="${kernel_set_names}")
   target_link_libraries(test_${name} PRIVATE suregrad::suregrad_static cmocka_for_tests
                                              $<$<BOOL:${UNIX}>:m>)
   if(OpenMP_C_FOUND)
     target_link_libraries(test_${name} PRIVATE OpenMP::OpenMP_C)
   endif()
-  add_test(NAME ${name} COMMAND ${SUREGRAD_TEST_EMULATOR} $<TARGET_FILE:test_${name}>)
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1)
+  foreach(isa ${kernel_sets})
+    add_test(NAME ${name}-${isa} COMMAND ${SUREGRAD_TEST_EMULATOR} $<TARGET_FILE:test_${name}>)
+    set_tests_properties(${name}-${isa} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+                         "SUREGRAD_TEST_ISA=${isa};ASAN_OPTIONS=allocator_may_return_null=1")
+  endforeach()
 endforeach()
 
 # A program against the shared library, which shows that its symbols are exported.

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { GUARD = 64, GUARD_BYTE = 0xA5, MOST_BUFFERS = 1 << 16 };
+enum { GUARD = 64, GUARD_BYTE = 0xA5, MOST_BUFFERS = 1 << 16, MOST_TESTS = 64, ALL_SKIPPED = 77 };
 
 static struct {
     unsigned char *start;
@@ -144,17 +144,57 @@ sg_context test_context(void) {
     return context;
 }
 
-int run_on_each_isa(struct CMUnitTest *tests, int count) {
-    for (int index = 0; index < count; index++) {
-        tests[index].setup_func = seed;
-        tests[index].teardown_func = check_guards;
+sg_call test_call(void) {
+    sg_call call;
+    sg_context context = test_context();
+    assert_int_equal(sg_call_begin(&call, &context), SG_OK);
+    call.caller = NULL;
+    return call;
+}
+
+static bool is_available(const char *isa) {
+    for (int32_t index = 0; sg_available_isa(index) != NULL; index++) {
+        if (strcmp(isa, sg_available_isa(index)) == 0) {
+            return true;
+        }
     }
+    return false;
+}
+
+static void skip_test(void **state) {
+    (void)state;
+    skip();
+}
+
+static int run_group(const struct CMUnitTest *tests, int count, bool available) {
+    struct CMUnitTest group[MOST_TESTS];
+    if (count > MOST_TESTS) {
+        abort();
+    }
+    for (int index = 0; index < count; index++) {
+        group[index] = tests[index];
+        group[index].test_func = available ? tests[index].test_func : skip_test;
+        group[index].setup_func = seed;
+        group[index].teardown_func = check_guards;
+    }
+    printf("Kernel set: %s%s\n", isa_under_test, available ? "" : ", which cannot run here");
+    return _cmocka_run_group_tests(isa_under_test, group, (size_t)count, NULL, NULL);
+}
+
+int run_on_each_isa(const struct CMUnitTest *tests, int count) {
     /* An emulated run names the set that it is there to test, so that it cannot pass without it. */
     const char *best = getenv("SUREGRAD_TEST_BEST_ISA");
     int failures = best != NULL && strcmp(best, sg_available_isa(0)) != 0;
-    for (int32_t index = 0; (isa_under_test = sg_available_isa(index)) != NULL; index++) {
-        printf("Kernel set: %s\n", isa_under_test);
-        failures += _cmocka_run_group_tests(isa_under_test, tests, (size_t)count, NULL, NULL);
+    const char *only = getenv("SUREGRAD_TEST_ISA");
+    bool ran = false;
+    char names[] = TEST_ISA_NAMES;
+    for (char *isa = strtok(names, ","); isa != NULL; isa = strtok(NULL, ",")) {
+        if (only == NULL || strcmp(only, isa) == 0) {
+            isa_under_test = isa;
+            failures += run_group(tests, count, is_available(isa));
+            ran |= is_available(isa);
+        }
     }
-    return failures != 0;
+    isa_under_test = NULL;
+    return failures != 0 ? EXIT_FAILURE : ran ? EXIT_SUCCESS : ALL_SKIPPED;
 }

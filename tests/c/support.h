@@ -40,10 +40,13 @@ sg_problem random_problem(sg_dtype dtype, int64_t tokens, int64_t hidden, int64_
 void assert_near(double actual, double expected, double tolerance);
 void assert_tensors_close(const sg_tensor *actual, const sg_tensor *expected, double tolerance);
 
-/* The context of the kernel set under test. */
+/* A context, and a call that has begun, with the kernel set under test. */
 sg_context test_context(void);
+sg_call test_call(void);
 
-/* Runs the tests once for each kernel set that this CPU has, and returns the exit status. */
-int run_on_each_isa(struct CMUnitTest *tests, int count);
+/* Runs the tests on the kernel set that SUREGRAD_TEST_ISA names, or else on each in turn. Where
+ * this CPU or this build lacks a set, they are reported as skipped. Returns the exit status, which
+ * is 77 if every test was skipped. */
+int run_on_each_isa(const struct CMUnitTest *tests, int count);
 
 #endif

@@ -5,9 +5,9 @@
 #include "calls.h"
 #include "cases.h"
 #include "choices.h"
+#include "corrupt.h"
 #include "expect.h"
 #include "problems.h"
-#include "spoil.h"
 #include "tensors.h"
 
 typedef struct arguments {
@@ -43,7 +43,7 @@ static sg_loss choose_loss(const fuzzed_problem *self) {
     return loss;
 }
 
-static void spoil_loss(arguments *given) {
+static void corrupt_loss(arguments *given) {
     static double divisor;
     sg_loss *loss = &given->loss;
     switch (choose(7)) {
@@ -61,10 +61,10 @@ static void spoil_loss(arguments *given) {
         loss->divisor = &divisor;
         break;
     case 4:
-        spoil_tensor(&loss->token_weight, FIXED_SHAPE);
+        corrupt_tensor(&loss->token_weight, FIXED_SHAPE);
         break;
     case 5:
-        spoil_struct_size(one_in(2) ? &loss->struct_size : &given->gradients.struct_size);
+        corrupt_struct_size(one_in(2) ? &loss->struct_size : &given->gradients.struct_size);
         break;
     default:
         given->linear = !given->linear;
@@ -108,7 +108,7 @@ void fuzz_loss(void) {
     if (fault == 0) {
         expect_refusal_of_context(loss);
     } else {
-        fault == 1 ? spoil_loss(&given) : spoil_problem(&given.problem, &given.gradients);
+        fault == 1 ? corrupt_loss(&given) : corrupt_problem(&given.problem, &given.gradients);
         expect_refusal(loss, choose_context((sg_backend)choose(2)));
     }
     EXPECT(isnan(given.loss.value), "A refused call set loss.value.");

@@ -5,8 +5,8 @@
 #include "calls.h"
 #include "cases.h"
 #include "choices.h"
+#include "corrupt.h"
 #include "expect.h"
-#include "spoil.h"
 #include "tensors.h"
 
 typedef struct arguments {
@@ -111,28 +111,28 @@ static void compare(const arguments *actual, const arguments *expected) {
     expect_part_close("gradients.c0", &found->c0, &wanted->c0, lstm, 1);
 }
 
-static void spoil(arguments *given, bool is_forward) {
+static void corrupt(arguments *given, bool is_forward) {
     sg_lstm *lstm = &given->lstm;
     sg_lstm_gradients *out = &given->gradients;
     const int64_t fault = choose(7);
     if (fault == 0) {
-        spoil_tensor(&lstm->input, ANY_SHAPE);
+        corrupt_tensor(&lstm->input, ANY_SHAPE);
     } else if (fault <= 2) {
-        spoil_tensor(ONE_OF(sg_tensor *, &lstm->kernel, &lstm->recurrent_kernel, &lstm->bias,
-                            &lstm->h0, &lstm->c0, &lstm->update),
-                     FIXED_SHAPE);
+        corrupt_tensor(ONE_OF(sg_tensor *, &lstm->kernel, &lstm->recurrent_kernel, &lstm->bias,
+                              &lstm->h0, &lstm->c0, &lstm->update),
+                       FIXED_SHAPE);
     } else if (fault == 3) {
         given->saved_size = ONE_OF(int64_t, given->saved_size - 1, 0, INT64_MIN);
     } else if (is_forward) {
-        spoil_tensor(one_in(2) ? &given->h : &given->c, OUTPUT);
+        corrupt_tensor(one_in(2) ? &given->h : &given->c, OUTPUT);
     } else if (fault == 4) {
         given->saved = one_in(2) ? NULL : new_buffer(given->saved_size);
     } else if (fault == 5) {
-        spoil_tensor(one_in(2) ? &given->of_h : &given->of_c, FIXED_SHAPE);
+        corrupt_tensor(one_in(2) ? &given->of_h : &given->of_c, FIXED_SHAPE);
     } else {
-        spoil_tensor(ONE_OF(sg_tensor *, &out->input, &out->kernel, &out->recurrent_kernel,
-                            &out->bias, &out->h0, &out->c0),
-                     OUTPUT);
+        corrupt_tensor(ONE_OF(sg_tensor *, &out->input, &out->kernel, &out->recurrent_kernel,
+                              &out->bias, &out->h0, &out->c0),
+                       OUTPUT);
     }
 }
 
@@ -144,7 +144,7 @@ static void check_refusals(arguments *given) {
     if (one_in(4)) {
         expect_refusal_of_context(each);
     } else {
-        spoil(given, each.function == forward);
+        corrupt(given, each.function == forward);
         expect_refusal(each, choose_context(SG_BACKEND_NATIVE));
     }
 }

@@ -5,8 +5,8 @@
 #include "calls.h"
 #include "cases.h"
 #include "choices.h"
+#include "corrupt.h"
 #include "expect.h"
-#include "spoil.h"
 #include "tensors.h"
 
 typedef struct arguments {
@@ -109,8 +109,8 @@ void fuzz_scan(void) {
     if (fault == 0) {
         expect_refusal_of_context(each);
     } else {
-        fault == 1 ? spoil_tensor(&given.tensor, ANY_SHAPE)
-                   : spoil_tensor(&given.other, FIXED_SHAPE);
+        fault == 1 ? corrupt_tensor(&given.tensor, ANY_SHAPE)
+                   : corrupt_tensor(&given.other, FIXED_SHAPE);
         expect_refusal(each, choose_context(SG_BACKEND_NATIVE));
     }
     EXPECT(given.summary.count == -1, "A refused call wrote the summary.");

@@ -5,9 +5,9 @@
 #include "calls.h"
 #include "cases.h"
 #include "choices.h"
+#include "corrupt.h"
 #include "expect.h"
 #include "problems.h"
-#include "spoil.h"
 #include "tensors.h"
 
 typedef struct arguments {
@@ -84,7 +84,7 @@ static void expect_stats_close(const fuzzed_problem *self, const sg_token_stats 
     }
 }
 
-static void spoil_saved(arguments *given, int64_t tokens) {
+static void corrupt_saved(arguments *given, int64_t tokens) {
     switch (choose(4)) {
     case 0:
         given->saved_size = ONE_OF(int64_t, SG_SAVED_LEAST(tokens) - 1, 0, INT64_MIN);
@@ -96,7 +96,7 @@ static void spoil_saved(arguments *given, int64_t tokens) {
         given->saved = new_buffer(given->saved_size);
         break;
     default:
-        spoil_struct_size(&given->coefficients.struct_size);
+        corrupt_struct_size(&given->coefficients.struct_size);
     }
 }
 
@@ -110,9 +110,9 @@ static void check_refusals(const fuzzed_problem *self, arguments *given) {
         return;
     }
     if (each.function == backward && one_in(2)) {
-        spoil_saved(given, self->tokens);
+        corrupt_saved(given, self->tokens);
     } else {
-        spoil_problem(&given->problem, each.function == forward ? NULL : &given->gradients);
+        corrupt_problem(&given->problem, each.function == forward ? NULL : &given->gradients);
     }
     expect_refusal(each, choose_context(SG_BACKEND_NATIVE));
 }

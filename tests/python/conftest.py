@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import imitated_gpu
 import pocl
-from support import ALL_RUNNERS, NATIVE_RUNNERS
+from support import ALL_RUNNERS, MAIN_RUNNERS, NATIVE_RUNNERS
 
 settings.register_profile(
     "seeded",
@@ -30,22 +31,48 @@ def _use(runner, monkeypatch):
     if runner.isa:
         monkeypatch.setenv("SUREGRAD_ISA", runner.isa)
     if runner.group:
-        pocl.stand_in_for_a_gpu(runner.group, monkeypatch)
+        pocl.run_kernels(runner.group, monkeypatch)
+    if runner.group or runner.imitated:
+        imitated_gpu.install(monkeypatch)
     return runner
 
 
-@pytest.fixture(params=ALL_RUNNERS, ids=str)
+def _params(runners):
+    """Each kernel set but the best is a sweep, as the C tests hold them all to the reference."""
+    return [pytest.param(x, marks=[pytest.mark.sweep] * (x in NATIVE_RUNNERS[1:])) for x in runners]
+
+
+@pytest.fixture(params=_params(ALL_RUNNERS), ids=str)
 def runner(request, monkeypatch):
     """Every backend, kernel set and device that this machine can run."""
     return _use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[each for each in ALL_RUNNERS if each.backend != "reference"], ids=str)
+@pytest.fixture(
+    params=_params(each for each in ALL_RUNNERS if each.backend != "reference"), ids=str
+)
 def fast_runner(request, monkeypatch):
     """Those that are quick enough for large cases, and obey memory_budget."""
     return _use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=NATIVE_RUNNERS, ids=str)
+@pytest.fixture(params=MAIN_RUNNERS, ids=str)
+def main_runner(request, monkeypatch):
+    """One of each backend. The C tests hold every kernel set to the reference."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[each for each in MAIN_RUNNERS if each.backend != "reference"], ids=str)
+def fast_main_runner(request, monkeypatch):
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(NATIVE_RUNNERS), ids=str)
 def native_runner(request, monkeypatch):
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[each for each in ALL_RUNNERS if each.is_accelerator], ids=str)
+def accelerator(request, monkeypatch):
+    """Those that follow an accelerator's plans, really or in imitation."""
     return _use(request.param, monkeypatch)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from support import run
+from support import run, run_python
 from suregrad.cli import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
     str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 ]
-ON_SEVERAL_RANKS = "docs/sharding.md"  # test_fsdp.py runs its code
+ON_SEVERAL_RANKS = "docs/sharding.md", "docs/recipes.md"  # see test_fsdp.py and test_recipes.py
 
 
 def text_of(page):
@@ -32,7 +32,7 @@ def commands(program):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != ON_SEVERAL_RANKS]
+    "page", [page for page in PAGES if blocks(page, "python") and page not in ON_SEVERAL_RANKS]
 )
 def test_the_python_runs_and_trains(page):
     names = {}
@@ -43,6 +43,7 @@ def test_the_python_runs_and_trains(page):
 
 
 @pytest.mark.parametrize("line", commands("suregrad bench"))
+@pytest.mark.sweep
 def test_the_benchmarks_run_on_a_small_shape(line, capsys):
     arguments = shlex.split(line.partition("|")[0])[1:]
     small = "--tokens 40 --hidden 16 --vocab 300 --repeats 1 --peers eager"
@@ -78,3 +79,7 @@ def test_links_lead_to_files_and_headings(page):
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert anchor in anchors, link
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert run_python(ROOT / "scripts/api_reference.py").stdout == text_of("docs/api.md")

@@ -1,6 +1,7 @@
 """The examples, and the demo's data file as people save it."""
 
 import json
+import math
 import re
 
 import pytest
@@ -8,12 +9,15 @@ import torch
 import transformers
 
 import dpo
+import post_train
+import post_training
 import silent_failures
 import suregrad
 from finetune import __main__ as demo
 from finetune import compare, models
 from finetune.batches import collate, tokenize
 from finetune.records import DataError, Record, read_records
+from fusing import kernel_calls
 from support import run_python
 
 LINES = [
@@ -134,6 +138,7 @@ def no_network(monkeypatch):
     monkeypatch.setattr(models, "DEFAULT_MODELS", ("nobody/not-in-the-cache",))
 
 
+@pytest.mark.sweep
 def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network, capsys):
     assert demo.main(["--steps", "6", "--batch-size", "2", "--max-length", "48"]) == 0
     printed = capsys.readouterr().out
@@ -148,6 +153,9 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
         assert words in printed
     first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()
     assert float(last) < 0.9 * float(first)
+    curves = re.findall(r"loss +(\S+) .* stock .* loss +(\S+)", printed)
+    assert len(curves) == 6
+    assert all(abs(float(fused) - float(stock)) <= 2e-4 for fused, stock in curves)
 
 
 def test_a_named_model_is_never_replaced(no_network, capsys):
@@ -172,3 +180,17 @@ def test_the_three_silent_failures_are_caught():
         "float32 does not cure it",
     ):
         assert words in printed
+
+
+@pytest.mark.skipif(post_training.IS_OLD, reason="the example needs a newer TRL")
+@pytest.mark.parametrize("method", ["dpo", "grpo", "distill"])
+def test_the_post_training_example_runs_on_our_kernels(method, tmp_path):
+    tokenizer = post_training.tokenizer()
+    tokenizer.chat_template = "{% for x in messages %}{{ x.content }} w5 {% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    model = post_training.save_model(tmp_path)
+    teacher = post_training.save_model(tmp_path / "teacher", seed=1)
+    with kernel_calls() as calls:
+        logs = post_train.main([method, "--model", model, "--teacher", teacher, "--steps", "2"])
+    assert calls
+    assert math.isfinite(logs[-1]["train_loss"])

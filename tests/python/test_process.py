@@ -15,9 +15,19 @@ import torch
 
 import suregrad
 from support import Runner, check_loss, random_problem, run_python
-from suregrad import memory
+from suregrad._core import memory
 from suregrad.bench import contenders, measure
 from suregrad.bench.workloads import Workload, make_batch
+
+
+def extra_bytes(gradients_of):
+    """The peak beyond the gradients, after a warm-up.
+
+    It is the lower of two runs, because the system can add to one, as by merging huge pages.
+    """
+    gradients_of()
+    runs = (measure.peak_bytes(gradients_of, torch.device("cpu")) for _ in range(2))
+    return min(peak - sum(x.nbytes for x in gradients) for gradients, peak in runs)
 
 
 def test_importing_and_calling_load_nothing_heavy():
@@ -203,7 +213,48 @@ def test_neither_the_logits_nor_a_copy_of_the_head_are_ever_held(backend, worklo
     run = contenders.ours(
         workload, make_batch(workload, cpu), backend=backend, memory_budget=budget
     )
-    run()
-    outcome, peak = measure.peak_bytes(run, cpu)
-    extra = peak - sum(gradient.nbytes for gradient in outcome.gradients)
+    extra = extra_bytes(lambda: run().gradients)
     assert extra <= budget + 16 * workload.tokens * workload.hidden + (16 << 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("backend", ["native", "portable"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("function", ["linear_divergence", "top_logprobs"])
+@pytest.mark.sweep
+def test_soft_targets_keep_to_the_memory_bound(backend, dtype, function):
+    tokens, hidden, budget = 64, 64, 16 << 20
+    input, weight, _ = random_problem(tokens, hidden, 200_000, dtype)
+    last = (input.flip(0), weight) if function == "linear_divergence" else (8,)
+
+    def step():
+        result = getattr(suregrad, function)(
+            input, weight, *last, memory_budget=budget, backend=backend
+        )
+        return torch.autograd.grad((result[0] if len(last) == 1 else result).sum(), (input, weight))
+
+    assert extra_bytes(step) <= budget + 32 * tokens * hidden + (16 << 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("read", "trained", "scale"),
+    [
+        (lambda z, y: torch.distributions.Categorical(logits=z).log_prob(y), False, 1),
+        (lambda z, y: (z - z.logsumexp(-1, True)).std(-1), False, 5),
+        (lambda z, y: z.softmax(-1).cumsum(-1).mean(-1), True, 1),
+        (lambda z, y: z.topk(4).values, True, 1),
+    ],
+)
+def test_reading_deferred_logits_keeps_to_the_memory_bound(read, trained, scale):
+    tokens, hidden, budget = 48 * scale, 32, scale * 16 << 20
+    input, _, target = random_problem(tokens, hidden, 200_000)
+    head = torch.nn.Linear(hidden, 200_000).requires_grad_(trained)
+    suregrad.fuse(head, head="", memory_budget=budget)
+
+    def step():
+        wanted = (input, *head.parameters()) if trained else input
+        return torch.autograd.grad(read(head(input), target).sum(), wanted)
+
+    assert extra_bytes(step) <= budget + 16 * tokens * hidden + (16 << 20)

@@ -1,5 +1,6 @@
 """Sizes and numbers of calls far beyond the usual. Each check runs in a process of its own."""
 
+import functools
 import gc
 import os
 import sys
@@ -95,6 +96,32 @@ def absurd_sizes():
 
 def test_sizes_beyond_the_limits_are_refused():
     in_own_process(absurd_sizes)
+
+
+def compiled_absurd_sizes():
+    size, compiled = 2**31, functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    one, tall, wide = expanded(1, 1), expanded(size, 1), expanded(1, size)
+    label, labels = expanded(1, dtype=torch.int64), expanded(size, dtype=torch.int64)
+    calls = [
+        ("number of tokens", suregrad.linear_cross_entropy, (tall, one, labels)),
+        ("hidden size", suregrad.linear_cross_entropy, (wide, wide, label)),
+        ("vocabulary's size", suregrad.token_stats, (one, tall, label)),
+        ("number of classes", suregrad.cross_entropy, (wide, label)),
+        ("hidden size", suregrad.linear_divergence, (one, one, wide, wide)),
+    ]
+    calls = [(words, functools.partial(f, backend="portable"), given) for words, f, given in calls]
+    calls.append(("time steps", suregrad.LSTM(1, 1, backend="portable"), (expanded(size, 1, 1),)))
+    compiled(lambda x: x + 1)(one)  # imports the compiler
+    cap_memory(1 << 30)
+    for words, function, given in calls:
+        torch.compiler.reset()
+        with pytest.raises(ValueError, match=f"{words} is {size}, but the limit is"):
+            compiled(lambda *x, function=function: function(*x))(*given)
+
+
+@pytest.mark.sweep
+def test_compiled_code_refuses_them_too():
+    in_own_process(compiled_absurd_sizes)
 
 
 def fused_step():

@@ -6,27 +6,36 @@ from typing import Any
 
 import torch
 
-from suregrad.backends import library
-from suregrad.backends.gpu import KernelCells, runtime
+from suregrad._core import version
+from suregrad._core.errors import BackendError
+from suregrad.backends import devices, library
+from suregrad.backends.gpu import KernelPasses, runtime
+from suregrad.backends.gpu.soft import SoftKernelPasses
 from suregrad.backends.interface import Backend
 from suregrad.backends.native import CBackend
+from suregrad.backends.native_soft import CSoftBackend
 from suregrad.backends.portable import PortableBackend
-from suregrad.backends.portable.plan import kept_share
-from suregrad.errors import BackendError
-from suregrad.version import TORCH_IS_RECENT
+from suregrad.backends.portable.soft import PortableSoftBackend
+from suregrad.backends.soft import SoftBackend
 
 BACKENDS: dict[str, Backend] = {
     "native": CBackend(library.NATIVE),
     "reference": CBackend(library.REFERENCE),
     "portable": PortableBackend(),
-    "gpu": PortableBackend(KernelCells),
+    "gpu": PortableBackend(KernelPasses),
+}
+SOFT_BACKENDS: dict[str, SoftBackend] = {
+    "native": CSoftBackend(library.NATIVE),
+    "reference": CSoftBackend(library.REFERENCE),
+    "portable": PortableSoftBackend(),
+    "gpu": PortableSoftBackend(SoftKernelPasses),
 }
 NAMES = ("auto", *BACKENDS)
 
 # Read once, because code that torch.compile traces cannot call into C. It only tunes the schedule.
-_KEEPS_BFLOAT16 = False
+_MULTIPLIES_BFLOAT16 = False
 with contextlib.suppress(BackendError):
-    _KEEPS_BFLOAT16 = library.info().isa == b"avx512bf16"
+    _MULTIPLIES_BFLOAT16 = library.info().isa in (b"avx512bf16", b"amx", b"neonbf16")
 
 
 def check_name(name: str) -> None:
@@ -34,9 +43,12 @@ def check_name(name: str) -> None:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}.")
 
 
-def _check_gpu(device: torch.device, dtype: torch.dtype) -> None:
-    if not TORCH_IS_RECENT:
-        raise BackendError('backend="gpu" needs torch 2.13 or newer. Use backend="portable".')
+def check_gpu(device: torch.device, dtype: torch.dtype) -> None:
+    if not version.TORCH_IS_RECENT:
+        raise BackendError(
+            f'backend="gpu" needs torch {version.RECENT_TORCH} or newer, but this is '
+            f'{torch.__version__}. Use backend="portable".'
+        )
     if device.type not in runtime.LAUNCHERS:
         raise BackendError(
             f'backend="gpu" needs NVIDIA or AMD, but input is on {device}. Use backend="auto".'
@@ -55,7 +67,7 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     if name == "auto":
         return "reference" if dtype == torch.float64 else "native"
     if name == "gpu":
-        _check_gpu(device, dtype)
+        check_gpu(device, dtype)
         return name
     if library.LOAD_ERROR:
         raise BackendError(f'backend="{name}" cannot run. {library.LOAD_ERROR}')
@@ -68,6 +80,13 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
             'input is float64, which backend="native" would round. Use backend="reference".'
         )
     return name
+
+
+def resolve_for_losses(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    """On NVIDIA "auto" stays as it is, until the first-use check has said whether `gpu` works."""
+    if name == "auto" and devices.is_nvidia(device) and dtype != torch.float64:
+        return name
+    return resolve(name, device, dtype)
 
 
 _warned: set[str] = set()
@@ -89,15 +108,11 @@ def warn_if_degraded(name: str, device: torch.device) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def kept_logit_bytes(name: str, dtype: torch.dtype, softcap: float) -> int:
-    """The room that one logit takes between forward and backward."""
-    halves = name == "native" and _KEEPS_BFLOAT16 and dtype == torch.bfloat16 and not softcap
-    return 2 if halves else 4
-
-
-def kept_bytes(name: str, memory_budget: int) -> int:
-    """About how much of a budget can hold logits."""
-    return kept_share(memory_budget) if name in ("portable", "gpu") else memory_budget
+def multiplies_16_bits(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the backend multiplies operands of `dtype` without widening them to float32."""
+    if name in ("native", "reference"):
+        return name == "native" and _MULTIPLIES_BFLOAT16 and dtype == torch.bfloat16
+    return dtype in (torch.bfloat16, torch.float16) and devices.multiplies_16_bits(device, dtype)
 
 
 def backend_info() -> dict[str, Any]:
@@ -110,7 +125,7 @@ def backend_info() -> dict[str, Any]:
     """
     info = None if library.LOAD_ERROR else library.info()
     usable = ["native", "reference", "portable"] if info else ["portable"]
-    if TORCH_IS_RECENT and torch.cuda.is_available():
+    if version.TORCH_IS_RECENT and torch.cuda.is_available():
         usable.append("gpu")
     return {
         "isa": info.isa.decode() if info else None,

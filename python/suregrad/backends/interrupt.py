@@ -8,7 +8,8 @@ from typing import Any
 from suregrad.backends.library import Cancel
 
 
-def _watch(caught: list[BaseException]) -> Generator[int, None, None]:
+def _catch_signals(caught: list[BaseException]) -> Generator[int, None, None]:
+    """Yields 0, or 1 once a signal handler has raised. The exception goes into `caught`."""
     # Python runs signal handlers when bytecode starts to run, and ctypes swallows what a callback
     # raises. A function could raise before it reached its `try`; a generator resumes inside it.
     try:
@@ -28,10 +29,10 @@ def interruptible() -> Iterator[Any]:
         yield Cancel()  # handlers only ever run on the main thread
         return
     caught: list[BaseException] = []
-    watcher = _watch(caught)
-    next(watcher)
+    catcher = _catch_signals(caught)
+    next(catcher)
     try:
-        yield Cancel(watcher.send)
+        yield Cancel(catcher.send)
     finally:
         if caught:
             raise caught.pop() from None

@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 # torch comes first, so that the library finds torch's OpenMP runtime already loaded and shares it.
 import torch
 
-from suregrad.errors import BackendError
+from suregrad._core.errors import BackendError
 
-MAX_DIMS, MAX_SIZE, MAX_LSTM_WIDTH = 8, 2**31 - 1, 2**24
+MAX_DIMS, MAX_TERMS, MAX_LSTM_WIDTH = 8, 4, 2**24
 DTYPES = {
     torch.float32: 1,
     torch.bfloat16: 2,
@@ -26,7 +26,7 @@ DTYPES = {
     torch.int64: 6,
 }
 NATIVE, REFERENCE = 0, 1
-SAVED_HEADER_BYTES, SAVED_TOKEN_BYTES = 256, 48
+SAVED_HEADER_BYTES, SAVED_TOKEN_BYTES, SOFT_SAVED_TOKEN_BYTES = 256, 48, 128
 _LSTM_PARTS = "input", "kernel", "recurrent_kernel", "bias", "h0", "c0"
 
 ERRORS: dict[int, type[Exception]] = {
@@ -97,11 +97,12 @@ class Problem(Sized):
         ("logit_scale", c_double),
         ("softcap", c_double),
         ("round_to", c_int64),
+        ("token_scale", View),
     )
 
 
 class Gradients(Sized):
-    _fields_ = (("input", View), ("weight", View), ("bias", View))
+    _fields_ = tuple((name, View) for name in ("input", "weight", "bias", "probabilities"))
 
 
 class TokenStats(Sized):
@@ -116,12 +117,83 @@ class Coefficients(Sized):
     )
 
 
+class SoftTarget(Sized):
+    _fields_ = (
+        ("ids", c_void_p),
+        ("id_count", c_int64),
+        ("probabilities", View),
+        ("label_smoothing", c_double),
+        ("z_loss", c_double),
+        ("teacher", POINTER(Problem)),
+        ("divergence", c_int64),
+        ("beta", c_double),
+    )
+
+
+class SoftStats(Sized):
+    _fields_ = (
+        *((name, c_void_p) for name in ("loss", "entropy", "mean_logit", "log_sum_squares")),
+        ("argmax", c_void_p),
+        ("logprobs", c_void_p),
+        ("top_k", c_int64),
+        ("top_ids", c_void_p),
+        ("top_logprobs", c_void_p),
+    )
+
+
+class SoftCoefficients(Sized):
+    _fields_ = tuple((name, c_void_p) for name in ("loss", "entropy", "logprobs"))
+
+
 class LstmGradients(Sized):
     _fields_ = tuple((name, View) for name in _LSTM_PARTS)
 
 
 class Lstm(Sized):
     _fields_ = tuple((name, View) for name in (*_LSTM_PARTS, "update"))
+
+
+class Product(Sized):
+    _fields_ = (
+        ("left", View * MAX_TERMS),
+        ("right", View * MAX_TERMS),
+        ("bias", View),
+        ("scale", c_double),
+        ("round_to", c_int64),
+    )
+
+
+class Units(Sized):
+    _fields_ = (("activation", c_int64), ("gate", View), ("up", View), ("hidden", View))
+
+
+class Norm(Sized):
+    _fields_ = (
+        *((name, View) for name in ("input", "weight", "bias")),
+        ("epsilon", c_double),
+        ("weight_offset", c_double),
+        ("centred", c_int64),
+    )
+
+
+class Rotary(Sized):
+    _fields_ = (
+        *((name, View) for name in ("input", "cos", "sin")),
+        ("interleaved", c_int32),
+        ("transposed", c_int32),
+    )
+
+
+class Attention(Sized):
+    _fields_ = (
+        *((name, View) for name in ("query", "key", "value", "mask")),
+        ("scale", c_double),
+        ("causal", c_int64),
+    )
+
+
+class AttentionGradients(Sized):
+    _fields_ = tuple((name, View) for name in ("query", "key", "value"))
 
 
 class Summary(Sized):
@@ -139,6 +211,9 @@ class Info(Sized):
     _fields_ = (("isa", c_char_p), ("threads", c_int32), ("openmp", c_int32))
 
 
+_VIEW = POINTER(View)
+_SOFT_PROBLEM = POINTER(Problem), POINTER(SoftTarget)
+_SOFT_GRADIENTS = POINTER(SoftCoefficients), POINTER(Gradients)
 # The arguments of each function that returns a status, less its context.
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "sg_forward": (POINTER(Problem), POINTER(TokenStats), c_void_p, c_int64),
@@ -149,6 +224,9 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
         POINTER(Coefficients),
         POINTER(Gradients),
     ),
+    "sg_soft_forward": (*_SOFT_PROBLEM, POINTER(SoftStats), c_void_p, c_int64),
+    "sg_soft_backward": (*_SOFT_PROBLEM, c_void_p, c_int64, *_SOFT_GRADIENTS),
+    "sg_soft_forward_backward": (*_SOFT_PROBLEM, POINTER(SoftStats), *_SOFT_GRADIENTS),
     "sg_lstm_forward": (POINTER(Lstm), POINTER(View), POINTER(View), c_void_p, c_int64),
     "sg_lstm_backward": (
         POINTER(Lstm),
@@ -158,6 +236,14 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
         c_int64,
         POINTER(LstmGradients),
     ),
+    "sg_multiply": (POINTER(Product), _VIEW),
+    "sg_activation_forward": (POINTER(Product), POINTER(Units)),
+    "sg_activation_backward": (POINTER(Product), POINTER(Units), _VIEW, _VIEW),
+    "sg_norm_forward": (POINTER(Norm), _VIEW),
+    "sg_norm_backward": (POINTER(Norm), _VIEW, POINTER(Gradients)),
+    "sg_rotate": (POINTER(Rotary), _VIEW),
+    "sg_attention_forward": (POINTER(Attention), _VIEW, _VIEW),
+    "sg_attention_backward": (POINTER(Attention), *[_VIEW] * 3, POINTER(AttentionGradients)),
     "sg_scan": (POINTER(View), POINTER(View), POINTER(Summary)),
     "sg_get_info": (POINTER(Info),),
     "sg_measure_peak": (c_int, c_double, POINTER(c_double)),

@@ -1,34 +1,41 @@
 """The `native` and `reference` backends: tensors handed to C as pointers and strides."""
 
-from collections.abc import Sequence
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from suregrad import memory
+from suregrad._core import memory
 from suregrad.backends import library
-from suregrad.backends.interface import Coefficients, Gradients, Problem, Stats, Wanted
+from suregrad.backends.interface import Coefficients, Gradients, Head, Problem, Stats, Wanted
 from suregrad.backends.interrupt import interruptible
 
 
-def _pointer(tensor: Tensor | None) -> int | None:
+def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _problem(problem: Problem, operands: Sequence[Tensor | None]) -> library.Problem:
-    input, weight, bias, class_weight = map(library.view, operands)
-    return library.Problem(
-        input=input,
-        weight=weight,
-        bias=bias,
-        target=library.view(problem.labels.view(problem.input.shape[:-1])),
-        class_weight=class_weight,
-        ignore_index=-1,
-        logit_scale=problem.logit_scale,
-        softcap=problem.softcap,
-        round_to=library.DTYPES[problem.round_to] if problem.round_to else 0,
-    )
+class CProblem:
+    """An `sg_problem`, with the aligned copies of tensors that it may point to."""
+
+    def __init__(self, head: Head, labels: Tensor) -> None:
+        given = *head.operands, head.class_weight, head.token_scale
+        self._tensors = list(map(memory.aligned, given))
+        input, weight, bias, class_weight, token_scale = map(library.view, self._tensors)
+        problem = library.Problem(
+            input=input,
+            weight=weight,
+            bias=bias,
+            target=library.view(labels.view(head.input.shape[:-1])),
+            class_weight=class_weight,
+            ignore_index=-1,
+            logit_scale=head.logit_scale,
+            softcap=head.softcap,
+            round_to=library.DTYPES[head.round_to] if head.round_to else 0,
+            token_scale=token_scale,
+        )
+        self.pointer = ctypes.pointer(problem)
 
 
 def _new_stats(problem: Problem, wanted: Wanted) -> tuple[Stats, library.TokenStats]:
@@ -42,12 +49,12 @@ def _new_stats(problem: Problem, wanted: Wanted) -> tuple[Stats, library.TokenSt
         entropy=new(wanted.entropy),
         argmax=new(wanted.argmax, torch.int64),
     )
-    pointers = {name: _pointer(array) for name, array in stats._asdict().items()}
+    pointers = {name: pointer(array) for name, array in stats._asdict().items()}
     return stats, library.TokenStats(**pointers)
 
 
 def _coefficients(coefficients: Coefficients) -> library.Coefficients:
-    return library.Coefficients(*map(_pointer, coefficients))
+    return library.Coefficients(*map(pointer, coefficients))
 
 
 def call_with_workspace(function: str, context: library.Context, *arguments: Any) -> None:
@@ -69,17 +76,14 @@ class CBackend:
     def stats_dtype(self, input_dtype: torch.dtype) -> torch.dtype:
         return torch.float64
 
-    def saved_layout(
-        self, input: Tensor, tokens: int, kept_logits: int, memory_budget: int
-    ) -> tuple[int, torch.dtype]:
-        # Pages of it that are never written take no memory, so an upper bound will do.
-        kept = min(4 * kept_logits, memory_budget) if self._code == library.NATIVE else 0
-        return library.SAVED_HEADER_BYTES + library.SAVED_TOKEN_BYTES * tokens + kept, torch.uint8
+    def scale_gradient(self, gradient: Tensor, factor: Tensor) -> None:
+        if factor.item() != 1:
+            gradient.mul_(factor)
 
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
         stats, arrays = _new_stats(problem, wanted)
         size = 0 if saved is None else saved.numel()
-        self._call("sg_forward", problem, arrays, _pointer(saved), size)
+        self._call("sg_forward", problem, arrays, pointer(saved), size)
         return stats
 
     def backward(
@@ -98,7 +102,6 @@ class CBackend:
         return stats
 
     def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
-        context = library.Context(backend=self._code, memory_budget=problem.memory_budget)
-        given = problem.input, problem.linear_weight, problem.linear_bias, problem.class_weight
-        operands = list(map(memory.aligned, given))  # a copy must live until the call ends
-        call_with_workspace(function, context, _problem(problem, operands), *arguments)
+        context = library.Context(backend=self._code, memory_budget=problem.budget)
+        given = CProblem(problem.head, problem.labels)  # it must live until the call ends
+        call_with_workspace(function, context, given.pointer, *arguments)

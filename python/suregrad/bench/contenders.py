@@ -1,9 +1,9 @@
-"""Our loss and PyTorch's three, each as a forward and backward pass, and the float64 answer."""
+"""Our loss and its peers, each as a forward and backward pass, and the float64 answer."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,16 @@ from suregrad.bench.workloads import Batch, Workload
 from suregrad.losses.functional import linear_cross_entropy
 
 OURS = "suregrad"
-PEERS = ("eager", "compile", "chunked", *["liger"] * bool(find_spec("liger_kernel")))
+PYTORCH_PEERS = "eager", "compile", "chunked"
+PEERS = *PYTORCH_PEERS, "liger", "cce"
+# Rows for comparison, which never count as the best peer: the bare matrix products, and our loss
+# with other options.
+PRODUCTS = "products"
+VARIANTS: dict[str, dict[str, Any]] = {
+    "portable": {"backend": "portable"},
+    "1GiB": {"memory_budget": 1 << 30},
+}
+NAMES = *PEERS, PRODUCTS, *VARIANTS
 
 LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -72,6 +81,23 @@ def _liger(workload: Workload) -> LossFunction:
     return lambda input, weight, target: loss(weight, input, target)
 
 
+def _cut_cross_entropy(workload: Workload) -> LossFunction:
+    """At its defaults, under which it drops small gradients."""
+    function = import_module("cut_cross_entropy").linear_cross_entropy
+    return functools.partial(function, softcap=workload.softcap, reduction=workload.reduction)
+
+
+def bare_products(batch: Batch) -> Callable[[], list[Tensor]]:
+    """Those that no loss can do without, on the live tokens and with nothing between them."""
+    input, weight = batch.live_only().input.detach(), batch.weight.detach()
+
+    def multiply() -> list[Tensor]:
+        logits = input @ weight.T
+        return [logits @ weight, *([logits.T @ input] if batch.weight.requires_grad else [])]
+
+    return multiply
+
+
 def ours(workload: Workload, batch: Batch, name: str = OURS, **options: Any) -> Contender:
     options.update(reduction=workload.reduction, softcap=workload.softcap)
     return Contender(
@@ -80,13 +106,16 @@ def ours(workload: Workload, batch: Batch, name: str = OURS, **options: Any) -> 
 
 
 def peer(name: str, workload: Workload, batch: Batch) -> Contender:
-    """A peer gets its best case: the ignored rows are dropped before the clock starts."""
-    special = {"chunked": _chunked, "liger": _liger}.get(name)
+    """On the CPU a peer gets its best case: the ignored rows are dropped before the clock starts.
+
+    On a GPU it gets the batch as a trainer gives it.
+    """
+    special = {"chunked": _chunked, "liger": _liger, "cce": _cut_cross_entropy}.get(name)
     function = special(workload) if special else _unfused(workload.reduction, workload.softcap)
     if name == "compile":
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False)
-    return Contender(name, workload, batch.live_only(), function)
+    return Contender(name, workload, batch.live_only() if batch.input.is_cpu else batch, function)
 
 
 def exact_outcome(workload: Workload, batch: Batch) -> Outcome:

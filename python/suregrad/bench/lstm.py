@@ -14,7 +14,13 @@ from suregrad.bench.workloads import DTYPES
 from suregrad.recurrent.module import LSTM
 
 # Time, batch, input and hidden size.
-SHAPES = (5, 1, 128, 256), (200, 1, 128, 256), (100, 32, 128, 256), (50, 64, 512, 1024)
+SHAPES = (
+    (5, 1, 128, 256),
+    (200, 1, 128, 256),
+    (500, 4, 128, 256),
+    (100, 32, 128, 256),
+    (50, 64, 512, 1024),
+)
 _TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 _LEAST_SECONDS = 1.0
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from suregrad import memory
+from suregrad._core import memory
 
 Result = TypeVar("Result")
 

@@ -13,8 +13,8 @@ import torch
 
 from suregrad.backends import library
 from suregrad.bench import contenders, measure
-from suregrad.bench.contenders import Contender, Outcome
-from suregrad.bench.workloads import DTYPES, Workload, make_batch
+from suregrad.bench.contenders import OURS, Contender, Outcome
+from suregrad.bench.workloads import DTYPES, Batch, Workload, make_batch
 
 LOSS_TOLERANCE = 2e-5
 GRADIENT_TOLERANCE = {"float32": 2e-5, "bfloat16": 0.004, "float16": 0.0006}
@@ -26,7 +26,7 @@ _HOPELESS_SECONDS, _PROBE_SHARE = 20.0, 64
 @dataclass(frozen=True)
 class Settings:
     repeats: int = 5
-    peers: Sequence[str] = contenders.PEERS
+    peers: Sequence[str] = contenders.PYTORCH_PEERS
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     options: dict[str, Any] = field(default_factory=dict)  # for our loss
 
@@ -58,8 +58,8 @@ class Result:
     @property
     def speedup(self) -> float | None:
         """Over the fastest peer."""
-        ours, *peers = (row.seconds for row in self.rows)
-        times = [seconds for seconds in peers if seconds]
+        ours = self.rows[0].seconds
+        times = [row.seconds for row in self.rows if row.seconds and row.name in contenders.PEERS]
         return min(times) / ours if times and ours else None
 
     @property
@@ -90,7 +90,7 @@ def _examine(contender: Contender, exact: Outcome, device: torch.device) -> Row:
 
 
 def _refuse_if_hopeless(name: str, workload: Workload, device: torch.device) -> None:
-    if workload.vocab < 256 * _PROBE_SHARE:
+    if device.type == "cuda" or workload.vocab < 256 * _PROBE_SHARE:
         return
     # Compiling a probe would take long. Eager has the same products, but more passes between them.
     name, margin = ("eager", 2) if name == "compile" else (name, 1)
@@ -108,41 +108,55 @@ def _is_accurate(row: Row, workload: Workload) -> bool:
     return row.loss_error <= LOSS_TOLERANCE and row.gradient_error <= tolerance
 
 
+def _enter(
+    name: str, workload: Workload, batch: Batch, exact: Outcome, settings: Settings
+) -> tuple[Row, Callable[[], Any]]:
+    """A row without its time, and the pass that is to be timed."""
+    if name == contenders.PRODUCTS:
+        products = contenders.bare_products(batch)
+        products()
+        return Row(name), products
+    if name in contenders.PEERS:
+        _refuse_if_hopeless(name, workload, settings.device)
+        contender = contenders.peer(name, workload, batch)
+    else:
+        options = {**settings.options, **contenders.VARIANTS.get(name, {})}
+        contender = contenders.ours(workload, batch, name, **options)
+    return _examine(contender, exact, settings.device), contender
+
+
 def run(workload: Workload, settings: Settings, report: Callable[[str], None]) -> Result:
     device = settings.device
     report("float64 answer")
     batch = make_batch(workload, device)
     exact = contenders.exact_outcome(workload, batch)
-    report(f"{contenders.OURS}: memory and error")
-    running = [contenders.ours(workload, batch, **settings.options)]
-    rows = {contenders.OURS: _examine(running[0], exact, device)}
+    rows, passes = {}, {}
+    report(f"{OURS}: memory and error")
+    rows[OURS], passes[OURS] = _enter(OURS, workload, batch, exact, settings)
     for name in settings.peers:
         report(f"{name}: memory and error")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _refuse_if_hopeless(name, workload, device)
-                peer = contenders.peer(name, workload, batch)
-                rows[name] = _examine(peer, exact, device)
-            running += [] if rows[name].runs else [peer]
+                rows[name], passes[name] = _enter(name, workload, batch, exact, settings)
         except Exception as error:  # a missing compiler, too little memory, an unsupported option
             rows[name] = Row(name, unavailable=(str(error).strip() or repr(error)).splitlines()[0])
     del exact
 
-    times: dict[str, list[float]] = {contender.name: [] for contender in running}
+    times: dict[str, list[float]] = {name: [] for name in passes if not rows[name].runs}
     peaks = []
-    running[0]()  # measuring memory gave its scratch back
+    passes[OURS]()  # measuring memory gave its scratch back
     for repeat in range(settings.repeats):
         if device.type == "cpu" and not library.LOAD_ERROR:
             peaks.append(library.measure_peak(DTYPES[workload.dtype], _PEAK_SECONDS) / 1e9)
-        for contender in running:
-            report(f"{contender.name}: timing {repeat + 1} of {settings.repeats}")
-            times[contender.name].append(measure.seconds(contender, device))
+        for name, measured in times.items():
+            report(f"{name}: timing {repeat + 1} of {settings.repeats}")
+            measured.append(measure.seconds(passes[name], device))
     for name, measured in times.items():
         rows[name].seconds, rows[name].runs = statistics.median(measured), len(measured)
     for row in rows.values():
         row.gflops = workload.operations / row.seconds / 1e9 if row.seconds else None
     peak = statistics.median(peaks) if peaks else None
-    return Result(
-        workload, list(rows.values()), peak, _is_accurate(rows[contenders.OURS], workload)
-    )
+    ours = [rows[name] for name in (OURS, *contenders.VARIANTS) if name in passes]
+    accurate = all(_is_accurate(row, workload) for row in ours)
+    return Result(workload, list(rows.values()), peak, accurate)

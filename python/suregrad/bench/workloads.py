@@ -39,16 +39,23 @@ class Workload:
         return f"{self.name}: {', '.join(parts)}"
 
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload("smol-fp32", 2048, 576, 49_152),
-        Workload("smol-bf16", 2048, 576, 49_152, "bfloat16"),
-        Workload("llama-bf16", 1024, 2048, 128_256, "bfloat16"),
-        Workload("lora-fp32", 1532, 576, 49_152, ignored=0.75, frozen=True, reduction="none"),
-        Workload("wide-bf16", 1024, 640, 262_144, "bfloat16", 0.5, frozen=True, softcap=30.0),
-    )
-}
+CPU_WORKLOADS = (
+    Workload("smol-fp32", 2048, 576, 49_152),
+    Workload("smol-bf16", 2048, 576, 49_152, "bfloat16"),
+    Workload("llama-bf16", 1024, 2048, 128_256, "bfloat16"),
+    Workload("lora-fp32", 1532, 576, 49_152, ignored=0.75, frozen=True, reduction="none"),
+    Workload("wide-bf16", 1024, 640, 262_144, "bfloat16", 0.5, frozen=True, softcap=30.0),
+)
+# The heads of Gemma 2 2B and of Llama 3 8B.
+GPU_WORKLOADS = (
+    Workload("gemma-2b", 8192, 2304, 256_000, "bfloat16"),
+    Workload("gemma-2b-lora", 8192, 2304, 256_000, "bfloat16", frozen=True),
+    Workload("gemma-2b-lora-half", 8192, 2304, 256_000, "bfloat16", 0.5, frozen=True),
+    Workload("llama-8b", 8192, 4096, 128_256, "bfloat16"),
+    Workload("llama-8b-lora", 8192, 4096, 128_256, "bfloat16", frozen=True),
+    Workload("llama-8b-lora-half", 8192, 4096, 128_256, "bfloat16", 0.5, frozen=True),
+)
+WORKLOADS = {workload.name: workload for workload in (*CPU_WORKLOADS, *GPU_WORKLOADS)}
 
 
 class Batch(NamedTuple):

@@ -5,9 +5,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from suregrad._core.text import printable
+from suregrad._core.version import __version__
 from suregrad.cli import bench, doctor, info
-from suregrad.text import printable
-from suregrad.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

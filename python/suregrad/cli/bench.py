@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import statistics
@@ -14,13 +15,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from suregrad import backends
-from suregrad.bench import contenders, lstm
+from suregrad._core.version import __version__
+from suregrad.bench import contenders, lstm, step
 from suregrad.bench.run import Result, Settings, run
-from suregrad.bench.workloads import DTYPES, WORKLOADS, Workload
+from suregrad.bench.workloads import CPU_WORKLOADS, DTYPES, GPU_WORKLOADS, WORKLOADS, Workload
 from suregrad.cli.common import bounded, command, processor_name, usable_device
-from suregrad.version import __version__
+from suregrad.fusion.fuse import fuse
 
-_NAMES = *WORKLOADS, "lstm"
+_NAMES = *WORKLOADS, "lstm", *step.WORKLOADS
 _SHAPE_FIELDS = [field.name for field in dataclasses.fields(Workload) if field.name != "name"]
 
 
@@ -28,13 +30,21 @@ def add_command(commands: Any) -> None:
     parser = command(
         commands,
         "bench",
-        "Time and measure the loss and the LSTM beside PyTorch on this machine.",
+        "Time and measure the loss, the LSTM or a whole step, beside PyTorch on this machine.",
         _main,
     )
     count = bounded(int, 1)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(_NAMES)} (default: all)")
-    add("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
+    defaults = "default: the first five and lstm, or with --device cuda the next six"
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(_NAMES)} ({defaults})")
+    defaults = "default: the first three, or with --device cuda all"
+    defaults += f"; for a step, {', '.join(step.PEERS)}"
+    add(
+        "--peers",
+        nargs="*",
+        choices=[*dict.fromkeys((*contenders.NAMES, *step.PEERS))],
+        help=defaults,
+    )
     add("--repeats", type=count, default=5, help="timed runs of each (default: 5)")
     add("--threads", type=count, help="default: torch's")
     add("--device", default="cpu")
@@ -54,7 +64,7 @@ def add_command(commands: Any) -> None:
     add("--spread", type=bounded(float, 0), help="the logits' standard deviation (default: 2)")
 
 
-def _workloads(options: argparse.Namespace) -> list[Workload]:
+def _workloads(options: argparse.Namespace, on_gpu: bool) -> list[Workload]:
     for name in options.workloads:
         if name not in _NAMES:
             raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(_NAMES)}.")
@@ -63,7 +73,8 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
         name: value for name in _SHAPE_FIELDS if (value := getattr(options, name)) is not None
     }
     if not changes:
-        return [WORKLOADS[name] for name in (named if options.workloads else WORKLOADS)]
+        defaults = GPU_WORKLOADS if on_gpu else CPU_WORKLOADS
+        return [WORKLOADS[name] for name in named] if options.workloads else list(defaults)
     bases = named or ["smol-fp32"]
     return [dataclasses.replace(WORKLOADS[name], name="custom", **changes) for name in bases]
 
@@ -77,9 +88,10 @@ def _table(result: Result) -> Table:
         if row.seconds is not None:
             memory = "-" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:.0f}"
             speed = str(row.runs), f"{1e3 * row.seconds:.1f}", f"{row.gflops:.0f}"
-            table.add_row(
-                row.name, *speed, memory, f"{row.loss_error:.1e}", f"{row.gradient_error:.1e}"
+            errors = (
+                "-" if x is None else f"{x:.1e}" for x in (row.loss_error, row.gradient_error)
             )
+            table.add_row(row.name, *speed, memory, *errors)
     if result.peak_gflops:
         table.add_row("bare FMA loop", "", "", f"{result.peak_gflops:.0f}")
     return table
@@ -124,12 +136,38 @@ def _run_lstm(console: Console, settings: Settings) -> list[lstm.Result]:
     return results
 
 
+def _run_step(console: Console, name: str, options: argparse.Namespace) -> list[step.Row]:
+    if options.device != "cpu":
+        raise ValueError(
+            f"{name} runs on the CPU. On a GPU, layers are left to the vendor's library."
+        )
+    console.print(f"\n{name}: forward, backward and AdamW in SmolLM2-135M's shape", style="bold")
+    peers = [each for each in step.PEERS if options.peers is None or each in options.peers]
+    if not peers:
+        raise ValueError(f"{name} is checked against a peer: choose from {', '.join(step.PEERS)}.")
+    loss = {"backend": options.backend, "memory_budget": options.memory_budget}
+    fused = functools.partial(fuse, strict=True, layers=True, **loss)
+    rows = list(step.run(step.WORKLOADS[name], fused, peers, options.repeats))
+    for row in rows:
+        console.print(
+            f" {row.name:<14}{row.seconds:6.2f} s {row.seconds / rows[-1].seconds:5.2f}x ours,"
+            f"{(row.extra_bytes or 0) / 2**20:6.0f} extra MiB, gradients differ by "
+            f"{row.gradient_error:.0e}{'' if row.accurate else ' OUT OF BOUNDS'}"
+        )
+    return rows
+
+
 def _main(options: argparse.Namespace) -> int:
-    workloads = _workloads(options)
+    device = usable_device(options.device)
+    on_gpu = device.type == "cuda"
+    workloads, peers = _workloads(options, on_gpu), options.peers
+    if peers is None:
+        peers = contenders.NAMES if on_gpu else contenders.PYTORCH_PEERS
+    peers = [each for each in peers if each in contenders.NAMES]
     if options.threads:
         torch.set_num_threads(options.threads)
     loss_options = {"backend": options.backend, "memory_budget": options.memory_budget}
-    settings = Settings(options.repeats, options.peers, usable_device(options.device), loss_options)
+    settings = Settings(options.repeats, peers, device, loss_options)
     machine = {
         "suregrad": __version__,
         "torch": torch.__version__,
@@ -143,15 +181,20 @@ def _main(options: argparse.Namespace) -> int:
     for workload in workloads:
         results.append(_run_with_progress(workload, settings))
         _show(console, results[-1])
-    everything = not options.workloads and workloads[0].name != "custom"
+    everything = not options.workloads and workloads[0].name != "custom" and not on_gpu
     layers = _run_lstm(console, settings) if everything or "lstm" in options.workloads else []
+    steps = {x: _run_step(console, x, options) for x in options.workloads if x in step.WORKLOADS}
     if options.json:
         document = {"version": 1, **machine, "results": [*map(_as_json, results)]}
         document["lstm"] = [
             _jsonable({**dataclasses.asdict(x), "speedup": x.speedup}) for x in layers
         ]
+        document["steps"] = {
+            name: [_jsonable(dataclasses.asdict(x)) for x in rows] for name, rows in steps.items()
+        }
         print(json.dumps(document, indent=2))
-    return 0 if all(x.accurate for x in results) and all(x.accurate for x in layers) else 1
+    checked: list[Any] = [*results, *layers, *(x for rows in steps.values() for x in rows)]
+    return 0 if all(x.accurate for x in checked) else 1
 
 
 def _run_with_progress(workload: Workload, settings: Settings) -> Result:

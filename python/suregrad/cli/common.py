@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from suregrad.text import first_line
+from suregrad._core.text import first_line
 
 
 def command(

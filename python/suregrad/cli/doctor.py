@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 from suregrad.cli.common import bounded, command, usable_device
-from suregrad.doctor import inspection, script, selftest
 from suregrad.doctor.report import Report
+from suregrad.doctor.tools import inspection, selftest
+from suregrad.doctor.tools.run import run_script
 
 _SAVE_TO = "a folder for a faulty operation's inputs, and a script that shows the fault"
 
@@ -78,7 +79,7 @@ def _output_to_stderr() -> Iterator[None]:
 def _run(options: argparse.Namespace) -> int:
     save_to = options.save_to and options.save_to.resolve()  # the script may change its folder
     with _output_to_stderr() if options.json else contextlib.nullcontext():
-        report = script.watch_script(
+        report = run_script(
             options.script, options.arguments, options.steps, save_to, options.keep_going
         )
     return _show(report, options)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from suregrad import backends
+from suregrad._core.text import printable
+from suregrad._core.version import __version__
 from suregrad.cli.common import command, processor_name
-from suregrad.text import printable
-from suregrad.version import __version__
 
 _PACKAGES = "numpy", "transformers", "accelerate", "peft", "trl", "triton", "torch-directml"
 

@@ -1,1 +1,1 @@
-"""Losses and checks for models that are sharded with torch.distributed."""
+"""Who owns a weight under FSDP and DeepSpeed and when it is gathered, and small collectives."""

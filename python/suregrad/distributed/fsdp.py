@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,17 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from suregrad import torch_private
+from suregrad._core import torch_private
+from suregrad._core.patching import patched
+from suregrad._core.version import require_recent_torch
+from suregrad._core.weak import SharedWeakSet
 from suregrad.distributed import world
-from suregrad.patching import patched
-from suregrad.version import require_recent_torch
 
 _STATE = "_modules _modules_to_run_forward _pre_backward _is_root _mp_policy"
 _GROUP = (
     "fsdp_params is_unsharded reshard reduce_grads all_reduce_grads _reshard_after_forward "
-    "_training_state"
+    "_training_state mesh_info"
 )
 
 
@@ -48,21 +51,32 @@ def _reshard_unless_training(reference: "weakref.ref[Any]") -> None:
         type(group).reshard(group)
 
 
-_kept: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_kept: SharedWeakSet[Any] = SharedWeakSet()  # the groups that stay gathered after forward
+_optimizer_hooks: list[RemovableHandle] = []  # it holds one while any group is kept
+_hook_lock = threading.Lock()
+
+
+def _is_left_gathered(group: Any) -> bool:
+    return bool(group.is_unsharded and group._training_state.name == "IDLE")
 
 
 def _drop_stale_copies(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """A forward that had no backward leaves the head gathered, and FSDP would use that again."""
-    if left := [x for x in _kept if x.is_unsharded and x._training_state.name == "IDLE"]:
+    if left := list(filter(_is_left_gathered, _kept)):
         stepped = {id(x) for group in optimizer.param_groups for x in group["params"]}
         for group in left:
             if any(id(each.sharded_param) in stepped for each in group.fsdp_params):
                 type(group).reshard(group)
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(torch_private.opaque_to_compiler(_drop_stale_copies))
+def _watch_optimizers_while_kept() -> None:
+    with _hook_lock:
+        needed = any(True for _ in _kept)
+        if needed and not _optimizer_hooks:
+            hook = torch_private.opaque_to_compiler(_drop_stale_copies)
+            _optimizer_hooks.append(register_optimizer_step_post_hook(hook))
+        elif _optimizer_hooks and not needed:
+            _optimizer_hooks.pop().remove()
 
 
 class Unit:
@@ -86,19 +100,29 @@ class Unit:
     def _parameters(self) -> list[Any]:
         return [each for group in self._groups for each in group.fsdp_params]
 
-    def slots(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        """Each module and name under which it holds a parameter, and which one that first was."""
+    def attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        """(module, name, origin) for each parameter. Those that were tied share an origin."""
         for each in self._parameters():
             info, origin = each._module_info, getattr(each, "_orig_param_uid", id(each))
             yield info.module, info.param_name, origin
             for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                 yield module, name, origin
 
-    def twins(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def gathered_pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each gathered parameter that exists so far, with its sharded one."""
         for each in self._parameters():
             if (whole := getattr(each, "_unsharded_param", None)) is not None:
                 yield whole, each.sharded_param
+
+    @property
+    def records_ties(self) -> bool:
+        """An older FSDP forgets which of its parameters were one tensor with another unit's."""
+        return all(hasattr(each, "_orig_param_uid") for each in self._parameters())
+
+    @property
+    def meshes(self) -> list[Any]:
+        """Those over which the unit's parameters are sharded and replicated."""
+        return [group.mesh_info.mesh for group in self._groups]
 
     @property
     def is_gathered(self) -> bool:
@@ -125,15 +149,20 @@ class Unit:
         return self.modules == (module,) or module in self._state._modules_to_run_forward
 
     def keep_gathered(self, keep: bool = True) -> None:
-        """From forward to backward, which follows at once for a head. Not with gradients off."""
+        """Keeps the weights gathered after forward, because a head's backward follows at once.
+
+        With gradients off they are still freed.
+        """
         for group in self._groups:
             if keep and "reshard" not in vars(group):
                 group.reshard = functools.partial(_reshard_unless_training, weakref.ref(group))
                 _kept.add(group)
-                _watch_optimizers()
-            elif not keep:
+                _watch_optimizers_while_kept()
+            elif not keep and vars(group).pop("reshard", None):
                 _kept.discard(group)
-                vars(group).pop("reshard", None)
+                _watch_optimizers_while_kept()
+                if _is_left_gathered(group):
+                    group.reshard()
 
     @contextlib.contextmanager
     def gathered(self, until_backward: bool = True) -> Iterator[None]:
@@ -152,8 +181,13 @@ class Unit:
         for group in self._groups:
             type(group).reshard(group)
 
+    def reshard_if_idle(self) -> None:
+        """Leaves alone the weights of a forward or a backward that is still running."""
+        for group in filter(_is_left_gathered, self._groups):
+            type(group).reshard(group)
+
     def syncing(self) -> contextlib.ExitStack:
-        """Backward reduces the gradients, even in the middle of an accumulation."""
+        """Within this context backward reduces the gradients, even during an accumulation."""
         with contextlib.ExitStack() as stack:
             for group in self._groups:
                 stack.enter_context(patched(group, "reduce_grads", True))
@@ -188,6 +222,23 @@ def units_in(model: nn.Module) -> list[Unit]:
     return _units(states[module] for module in model.modules() if module in states)
 
 
+def _notice(thread: int, callback: Callable[[], None], module: nn.Module, args: Any) -> None:
+    if threading.get_ident() == thread:
+        callback()
+
+
+@contextlib.contextmanager
+def noticing_units(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back whenever this thread is about to enter a unit through FSDP's hooks."""
+    hook = functools.partial(
+        torch_private.opaque_to_compiler(_notice), threading.get_ident(), callback
+    )
+    with contextlib.ExitStack() as stack:
+        for module in _states():
+            stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+        yield
+
+
 _owners: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -199,7 +250,7 @@ def owners_of(modules: Iterable[nn.Module]) -> list[Unit]:
     if unknown := {x for x in holders if x not in _owners}:
         for root, state in _states().items():
             if unknown.intersection(root.modules()):
-                held = unknown.intersection(module for module, _, _ in Unit(state).slots())
+                held = unknown.intersection(module for module, _, _ in Unit(state).attributes())
                 _owners.update(dict.fromkeys(held, weakref.ref(state)))
     return _units(state for x in holders if x in _owners and (state := _owners[x]()))
 
@@ -207,18 +258,23 @@ def owners_of(modules: Iterable[nn.Module]) -> list[Unit]:
 _sharded: Any = WeakIdKeyDictionary()
 
 
-def sharded_twin(tensor: Tensor) -> Tensor:
+def sharded_parameter(tensor: Tensor) -> Tensor:
     """The parameter that the optimizer holds, for the gathered one that forward uses."""
     if not isinstance(tensor, nn.Parameter) or not world.is_distributed():
         return tensor
     if tensor not in _sharded:
         for unit in _units(_states().values()):
-            _sharded.update({whole: weakref.ref(part) for whole, part in unit.twins()})
-    twin = _sharded.setdefault(tensor, lambda: None)()
-    return tensor if twin is None else twin
+            _sharded.update({whole: weakref.ref(part) for whole, part in unit.gathered_pairs()})
+    sharded = _sharded.setdefault(tensor, lambda: None)()
+    return tensor if sharded is None else sharded
 
 
 def is_hook(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(
-        ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    """Whether FSDP2 or FSDP1 has registered this hook, on a module or on a tensor.
+
+    That of `noticing_units` counts too, since it belongs wherever FSDP's own hooks run.
+    """
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(
+        ("torch.distributed.fsdp", "torch.distributed._composable.fsdp", __name__)
     )

@@ -1,128 +1,157 @@
 """`diagnose` and `preflight`: a few real steps under the doctor, undone afterwards."""
 
-import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from suregrad import torch_private
-from suregrad.doctor import compiled, conclusions, cures, sharding
-from suregrad.doctor.conclusions import Folder
-from suregrad.doctor.observer import MOST_OVERFLOWS, LossWithoutGradient, Observer
+from suregrad._core import torch_private
+from suregrad._core.text import first_line
+from suregrad.doctor.arguments import Folder, require_counts, require_model
+from suregrad.doctor.checks import Check, Review, conclude, registered
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.report import CURES, DOES_NOT_CURE, Finding, Report
-from suregrad.doctor.steps import Setting, Steps
-from suregrad.doctor.subject import check_count, check_model
-from suregrad.text import first_line
+from suregrad.doctor.replay import cures
+from suregrad.doctor.replay.replicas import Replicas
+from suregrad.doctor.replay.runner import StepRunner
+from suregrad.doctor.report import CURES, DOES_NOT_CURE, ERROR, Finding, Report
+from suregrad.doctor.trace.inventory import Inventory
+from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.tracer import LossWithoutGradient, Tracer
 
 _CURABLE = ("wrong_result", "non_finite", "compile_mismatch")
 # A step that is one micro-batch of an accumulation is repeated until the optimizer runs.
 _MOST_MICRO_BATCHES = 64
+_SAME_COLLECTIVES = (
+    "Run the same forward and backward passes on every rank. A rank with nothing to learn must "
+    "still compute its loss from the model's output, and not return a constant."
+)
 
 
-class _Examination:
-    """Steps under one setting, and what they showed."""
-
-    def __init__(
-        self, steps: Steps, count: int, stage: str, setting: Setting, save_to: Folder = None
-    ) -> None:
-        self._steps, self._count, self._setting = steps, count, setting
-        self.calls, complete, crash = 0, True, None
-        with steps.afresh(stage, setting):
-            self.observer = Observer(steps.subject(), steps.progress, capture=save_to is not None)
-            self.observer.on_leaf = self.observer.watch.on_generator = steps.snapshot.add
-            self.observer.watch.on_module = steps.snapshot.add_buffers
-            self.observer.before_step = lambda optimizer: steps.replicas.note_gradients()
-            self.evidence = self.observer.evidence
-            try:
-                with self.observer.observing():
-                    self._take_steps(stage)
-            except LossWithoutGradient:
-                pass
-            except Exception as error:
-                if not self.evidence.has_numeric_error:
-                    raise
-                complete, crash = False, first_line(error)
-            self.observer.finish()
-            steps.replicas.join_shards(self.observer.subject, self.evidence)
-            self.report = conclusions.of_training(
-                self.observer.subject, self.evidence, save_to, complete
-            )
-        if crash:
-            self.report.unchecked.append(f"the rest of the step, which then raised {crash}")
-
-    def _has_failed(self) -> bool:
-        drives_itself = self._steps.drives_itself
-        failed = self.observer.has_failed if drives_itself else self.evidence.has_numeric_error
-        return failed or not self.evidence.backward_passes
-
-    def _is_done(self) -> bool:
-        observer = self.observer
-        if self.calls < self._count or 0 < self.evidence.overflows < MOST_OVERFLOWS:
-            return False
-        waits = self._steps.drives_itself and observer.subject.optimizers
-        stepped = max(observer.steps.values(), default=0)
-        return (
-            not waits
-            or stepped >= self._count
-            or self.calls >= _MOST_MICRO_BATCHES * (1 + bool(stepped))
-        )
-
-    def _take_steps(self, stage: str) -> None:
-        while True:
-            self.calls += 1
-            self._steps.progress.stage = f"{stage}, step {self.calls}"
-            self.observer.watch.locator.optimizing = False
-            self._steps.take()
-            # These may have been given a gradient by hand, without a backward pass.
-            trainable, history = self.observer.subject.trainable, self.evidence.history
-            self.observer.read_gradients([x for x in trainable if not history(x).had_gradient])
-            anywhere = self._steps.replicas.any
-            if not self._steps.drives_itself:
-                self._steps.replicas.note_gradients()
-            with torch_private.unobserved():
-                if anywhere(self._has_failed()) or not anywhere(not self._is_done()):
-                    return
-
-    @property
-    def uses_compiler(self) -> bool:
-        return self.observer.watch.locator.saw_compiled_call
-
-    def compare_compiled(self, locate: bool) -> None:
-        if self._steps.replicas.any(bool(self.report.errors)):
-            self.report.unchecked.append("the compiled model: it has an error when run eagerly too")
-            return
-        if not self.evidence.backward_passes:
-            self.report.unchecked.append("the compiled model: the step does not call backward()")
-            return
-        comparison = compiled.Comparison(self._steps, self.evidence, self.calls, self._setting)
-        if finding := comparison.run(locate):
-            self.report.findings.insert(0, finding)
-        self.report.verified["compiled model"] = 1
+def _has_failed(runner: StepRunner, trace: Trace) -> bool:
+    failed = trace.has_failed if runner.is_whole_step else trace.has_numeric_error
+    return failed or not trace.backward.passes
 
 
-def _outcome(steps: Steps, count: int, name: str, setting: Setting, fault: Finding) -> str:
+def _needs_more(runner: StepRunner, trace: Trace, steps: int) -> bool:
+    if runner.calls < steps or 0 < trace.optimizer.overflows < MOST_OVERFLOWS:
+        return True
+    stepped = max(trace.optimizer.steps.values(), default=0)
+    accumulating = runner.is_whole_step and bool(trace.inventory.optimizers) and stepped < steps
+    return accumulating and runner.calls < _MOST_MICRO_BATCHES * (2 if stepped else 1)
+
+
+class _Ending(NamedTuple):
+    """How one call of the step ended on one rank."""
+
+    constant_loss: bool = False
+    crash: str | None = None  # an error that is most likely the consequence of a finding
+    missed: str | None = None  # why it gave up a collective
+
+
+def _call_step(runner: StepRunner, trace: Trace, checks: list[Check]) -> _Ending:
     try:
-        trial = _Examination(steps, count, f"trying {name}", setting)
-        if fault.kind == "compile_mismatch":
-            trial.compare_compiled(locate=False)
+        runner.run()
+    except LossWithoutGradient:
+        return _Ending(constant_loss=True)
+    except Exception as error:
+        if runner.replicas.missed is None and not trace.has_numeric_error:
+            raise
+        if runner.replicas.missed is None:
+            return _Ending(crash=first_line(error))
+    if runner.replicas.missed is not None:
+        return _Ending(missed=runner.replicas.missed)
+    # A step may also set .grad by hand, without a backward pass.
+    gradients = trace.backward.gradients
+    trace.read_gradients([x for x in trace.inventory.trainable if not gradients[x].present])
+    for check in checks:
+        check.after_step_call(runner.is_whole_step)
+    return _Ending()
+
+
+def _run_steps(
+    runner: StepRunner, trace: Trace, checks: list[Check], steps: int
+) -> tuple[_Ending, list[_Ending]]:
+    """Returns how the last call of the step ended on this rank, and on all."""
+    stage, on_any_rank = runner.progress.stage, runner.replicas.any
+    while True:
+        runner.progress.stage = f"{stage}, step {runner.calls + 1}"
+        trace.locator.optimizing = False
+        ending = _call_step(runner, trace, checks)
+        endings = runner.replicas.gathered(ending)
+        with torch_private.unobserved():
+            failed = any(map(any, endings)) or on_any_rank(_has_failed(runner, trace))
+            if failed or not on_any_rank(_needs_more(runner, trace, steps)):
+                return ending, endings
+
+
+def _report_ending(report: Report, ending: _Ending, endings: list[_Ending]) -> None:
+    if ending.crash:
+        report.unchecked.append(f"the rest of the step, which then raised {ending.crash}")
+    if ending.missed:
+        report.unchecked.append("the rest of the step, which needed another rank")
+    # A crash has a finding of its own, which explains why its rank stayed away.
+    if not any(x.crash for x in endings) and (missed := [x.missed for x in endings if x.missed]):
+        message = f"{missed[0]} Training would hang here."
+        report.findings.append(Finding("ranks_disagree", ERROR, message, _SAME_COLLECTIVES))
+
+
+def _review_steps(
+    runner: StepRunner, checks: list[Check], steps: int, stage: str, save_to: Folder = None
+) -> Review:
+    """Traces the steps, has the checks conclude, and restores the snapshot."""
+    with runner.from_snapshot(stage):
+        trace = Trace(Inventory(runner.model, runner.optimizers), captures=save_to is not None)
+        with Tracer(trace, [runner, *checks], runner.progress).tracing():
+            ending, endings = _run_steps(runner, trace, checks, steps)
+        trace.finish()
+        runner.replicas.join_shards(trace)
+        complete = not (ending.crash or ending.missed)
+        review = Review(trace, complete, on_any_rank=runner.replicas.any)
+        conclude(checks, review, save_to)
+    _report_ending(review.report, ending, endings)
+    return review
+
+
+def _outcome_of_cure(runner: StepRunner, steps: int, name: str, needs_replay: bool) -> str:
+    try:
+        checks = registered()
+        review = _review_steps(runner, checks, steps, f"trying {name}")
+        for check in checks if needs_replay else ():
+            check.replay(review, runner)
     except Exception as error:
         return f"could not be tried ({first_line(error)})"
-    return DOES_NOT_CURE if any(x.kind in _CURABLE for x in trial.report.errors) else CURES
+    return DOES_NOT_CURE if any(x.kind in _CURABLE for x in review.report.errors) else CURES
 
 
-def _try_cures(steps: Steps, count: int, first: _Examination, fault: Finding) -> None:
-    mismatch = fault.kind == "compile_mismatch"
-    if first.uses_compiler:
-        fault.cures[cures.NO_COMPILE] = CURES if mismatch else DOES_NOT_CURE
-    for name, setting in cures.applicable(steps, first.evidence, mismatch).items():
-        fault.cures[name] = _outcome(steps, count, name, setting, fault)
-    if mismatch:
+def _try_cures(runner: StepRunner, steps: int, trace: Trace, finding: Finding) -> None:
+    compiled = finding.kind == "compile_mismatch"
+    if trace.locator.saw_compiled_call:
+        finding.cures[cures.NO_COMPILE] = CURES if compiled else DOES_NOT_CURE
+    for name, cure in cures.applicable(runner, trace.operations, compiled).items():
+        runner.cure = cure
+        finding.cures[name] = _outcome_of_cure(runner, steps, name, needs_replay=compiled)
+    if compiled:
         torch.compiler.reset()
-    if ways := [cures.HOW[name] for name, outcome in fault.cures.items() if outcome == CURES]:
-        fault.fix = f"It goes away if you {', or if you '.join(ways)}. {fault.fix}"
+    if ways := [cures.HOW[name] for name, outcome in finding.cures.items() if outcome == CURES]:
+        finding.fix = f"It goes away if you {', or if you '.join(ways)}. {finding.fix}"
+
+
+def _report_of_steps(
+    runner: StepRunner, checks: list[Check], steps: int, save_to: Folder
+) -> Report:
+    review = _review_steps(runner, checks, steps, "checking", save_to)
+    for check in checks:
+        check.replay(review, runner)
+    report = review.report
+    if report.errors and report.errors[0].kind in _CURABLE:
+        if runner.replicas.exist:
+            report.unchecked.append("cures: they are tried only in a single process")
+        else:
+            _try_cures(runner, steps, review.trace, report.errors[0])
+    return report
 
 
 def diagnose(
@@ -145,38 +174,32 @@ def diagnose(
         save_to: A folder for the inputs of a faulty operation, with a script that shows the fault.
 
     Returns:
-        The findings, root cause first, and what could not be checked.
+        The findings, root cause first, and what could not be checked. If the step raises on one
+        rank of a DDP or FSDP model, every rank raises.
     """
-    check_model(model)
-    check_count("steps", steps)
-    if not callable(step):
-        raise TypeError(
-            f"step is a {type(step).__name__}, but must be a function, such as lambda: "
-            "model(**batch).loss."
-        )
-    if not isinstance(optimizer, Sequence):
-        optimizer = [] if optimizer is None else [optimizer]
-    with Progress() as progress:
-        runner = Steps(model, step, optimizer, progress)
-        plan = Report(
-            sharding.live_findings(model), verified={"parameter": len(list(model.parameters()))}
-        )
-        # A model that FSDP holds wrongly would crash, on some ranks only.
-        if runner.replicas.any(bool(plan.errors and runner.units)):
-            plan.unchecked.append("the steps: they were not run, because the sharding is wrong")
-            runner.replicas.conclude(plan)
-            return plan
-        first = _Examination(runner, steps, "checking", contextlib.nullcontext, save_to)
-        report = first.report
-        if first.uses_compiler:
-            first.compare_compiled(locate=not runner.replicas.exist)
-        if report.errors and report.errors[0].kind in _CURABLE:
-            if runner.replicas.exist:
-                report.unchecked.append("cures: they are tried only in a single process")
-            else:
-                _try_cures(runner, steps, first, report.errors[0])
-        report.findings[:0] = plan.findings
-        runner.replicas.conclude(report)
+    require_model(model)
+    replicas = Replicas(model)
+    with replicas.in_step(), Progress() as progress:
+        require_counts(steps=steps)
+        if not callable(step):
+            raise TypeError(
+                f"step is a {type(step).__name__}, but must be a function, such as lambda: "
+                "model(**batch).loss."
+            )
+        if not isinstance(optimizer, Sequence):
+            optimizer = [] if optimizer is None else [optimizer]
+        runner, checks = StepRunner(model, step, optimizer, replicas, progress), registered()
+        report = setup = Report(verified={"parameter": len(list(model.parameters()))})
+        for check in checks:
+            check.before_steps(model, replicas, setup)
+        # With wrong FSDP units the step would crash on some ranks, and hang on the others.
+        if replicas.any(bool(setup.errors and runner.units)):
+            setup.unchecked.append("the steps: they were not run, because the sharding is wrong")
+        else:
+            report = _report_of_steps(runner, checks, steps, save_to)
+            report.findings[:0], report.unchecked[:0] = setup.findings, setup.unchecked
+        for check in checks:
+            check.finish(report)
     return report
 
 

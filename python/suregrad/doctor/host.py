@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from suregrad.losses import storage
+from suregrad._core import storage
 
 Array = np.ndarray[Any, Any]
 
@@ -71,25 +71,10 @@ def fetch(tensor: Tensor) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride())
 
 
-class _Memory:
-    """Shows NumPy a tensor's memory, and keeps it alive."""
-
-    def __init__(self, tensor: Tensor, code: str) -> None:
-        self._tensor = tensor
-        size = tensor.element_size()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * size for stride in tensor.stride()),
-            "typestr": "=" + code,
-        }
-
-
 def _view(tensor: Tensor, code: str) -> Array:
     if tensor.numel() == 0:
         return np.empty(tuple(tensor.shape), code)
-    return np.asarray(_Memory(tensor, code))
+    return storage.numpy_view(tensor, code)
 
 
 def raw(tensor: Tensor) -> Array:

@@ -4,7 +4,7 @@ import shutil
 import sys
 import time
 
-from suregrad.text import printable
+from suregrad._core.text import printable
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.5, 15.0
 

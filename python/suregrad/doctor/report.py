@@ -2,13 +2,15 @@
 
 import dataclasses
 import json
+import os
 import textwrap
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
-from suregrad.errors import PreflightError
-from suregrad.text import counted, listed, printable
+from suregrad._core.text import counted, listed, printable
 
 ERROR, WARNING = "error", "warning"
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 CURES, DOES_NOT_CURE = "cures it", "does not cure it"
 _JSON_VERSION = 1  # rises only if a key goes or changes its meaning
 _WIDTH = 100
@@ -65,6 +67,12 @@ class Finding:
             for number, text in enumerate(filter(None, texts)):
                 lines.append(_paragraph(f"  {'' if number else label:<12}", text))
         return "\n".join(lines)
+
+
+def owner_of(names: list[str]) -> str | None:
+    """The innermost module that holds all these parameters, for `Finding.module`."""
+    paths = [name.split(".")[:-1] for name in names]
+    return ".".join(os.path.commonprefix(paths)) if paths else None  # noqa: RUF071 (of lists)
 
 
 def _paragraph(label: str, text: str) -> str:
@@ -129,3 +137,24 @@ class Report:
             lines = [_paragraph("  - ", text) for text in self.unchecked]
             parts.append("\n".join(["Not checked:", *lines]))
         return "\n\n".join(parts)
+
+
+class _ReportError(RuntimeError):
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)
+
+
+class PreflightError(_ReportError):
+    """The doctor found an error, or could verify nothing. `report` has the details."""
+
+
+class TrainingError(_ReportError):
+    """A `Monitor` found that training has gone wrong. `report` has the details."""
+
+
+class TrainingWarning(UserWarning):
+    """A `Monitor` found something that may be meant, such as an expert that is never chosen."""

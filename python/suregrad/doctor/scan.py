@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from suregrad import memory
+from suregrad._core import memory
 from suregrad.backends import library
 from suregrad.doctor import host
 
@@ -94,21 +94,11 @@ def _scan_without_library(tensor: Tensor, other: Tensor | None) -> Summary:
 
 
 def scan(tensor: Tensor, other: Tensor | None = None) -> Summary:
-    """A tensor on another device is copied to the host, so the result does not rest on it."""
+    """A tensor on another device is copied to the host, because that device may be at fault."""
     tensor, other = _real(tensor), None if other is None else _real(other)
     if library.LOAD_ERROR:
         return _scan_without_library(tensor, other)
     found = library.Summary()
     beside = None if other is None else library.view(other)
     library.call("sg_scan", library.Context(), library.view(tensor), beside, found)
-    return Summary(
-        found.count,
-        found.nans,
-        found.infinities,
-        found.zeros,
-        found.largest,
-        found.norm,
-        found.different,
-        found.largest_error,
-        found.error_norm,
-    )
+    return Summary(found.count, *(getattr(found, name) for name in Summary._fields[1:]))

@@ -10,10 +10,12 @@ from torchtitan.components.loss import IGNORE_INDEX, ChunkedLossWrapper, CrossEn
 from torchtitan.distributed.spmd_types import spmd_mesh_group
 from torchtitan.models.common.linear import Linear
 
-from suregrad.distributed import fsdp, vocabulary
+from suregrad.distributed import fsdp, world
+from suregrad.losses import checks, vocab_parallel
+from suregrad.losses.chunk_loop import Chunk
+from suregrad.losses.chunked_head import ChunkedHead, checked_sum
 from suregrad.losses.functional import linear_cross_entropy
-from suregrad.losses.heads import Output, obstacle
-from suregrad.losses.modules import sum_over_chunks
+from suregrad.losses.heads import OutputModule, obstacle
 
 __all__ = ["ChunkedLoss"]
 
@@ -41,7 +43,7 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
 
     def set_lm_head(self, lm_head: nn.Module) -> None:
         super().set_lm_head(lm_head)
-        Output(lm_head)  # so that FSDP keeps it gathered from the very first forward
+        OutputModule(lm_head)  # so that FSDP keeps it gathered from the very first forward
         for module in lm_head.modules():
             if isinstance(module, Linear):
                 module.inplace_wgrad_accum = False  # chunks are summed in float32 instead
@@ -54,34 +56,40 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
         vocab = self.loss_fn.global_vocab_size or self.lm_head.out_features
         size = -(-vocab // group.size())
         start = size * group.rank()
-        if len(weight) != min(size, vocab - start):
-            raise ValueError(
-                f"lm_head has {len(weight)} rows on this rank, which is not its share of a "
-                f"vocabulary of {vocab}. Set global_vocab_size in the inner loss's config."
-            )
+        with world.raising_together(group):
+            checks.check_target_of(hidden, labels)
+            if len(weight) != min(size, vocab - start):
+                raise ValueError(
+                    f"lm_head has {len(weight)} rows on this rank, which is not its share of a "
+                    f"vocabulary of {vocab}. Set global_vocab_size in the inner loss's config."
+                )
         # The decoder's last norm sums the hidden states' gradient over the ranks.
-        shard = vocabulary.Shard(weight, bias, start, vocab, group, sums_gradient=False)
-        return vocabulary.cross_entropy(hidden, shard, labels, **options)
+        shard = vocab_parallel.Shard(weight, bias, start, vocab, group, sums_gradient=False)
+        return vocab_parallel.cross_entropy(hidden, shard, labels, **options)
 
     def _in_chunks(self, pred: Any, labels: Any, count: Any, inputs: Any) -> tuple[Tensor, Metrics]:
         several = isinstance(pred, tuple)  # predictions for each token, which are stacked
-        by_chunk: dict[int, Metrics] = {}  # backward runs each chunk again
+        hidden, feature_dims = (torch.stack(pred, 1), 2) if several else (pred, 1)
+        by_chunk: dict[int, Metrics] = {}  # backward may run a chunk again
+        output = OutputModule(self.lm_head)
 
-        def loss_of(logits: Tensor, chunk: slice, leading: torch.Size) -> Tensor:
-            def cut(x: Any) -> Any:
-                return x.flatten(0, len(leading) - 1)[chunk] if isinstance(x, Tensor) else x
+        def compute(hidden: Tensor) -> Tensor:
+            head = ChunkedHead(output, hidden, feature_dims)
+            with world.raising_together(spmd_mesh_group("tp") or []):
+                targets = [head.reader("labels", x) for x in (labels if several else [labels])]
+                readers = {k: head.reader(k, x) for k, x in inputs.items() if isinstance(x, Tensor)}
 
-            given = (
-                (logits.unbind(1), tuple(map(cut, labels))) if several else (logits, cut(labels))
-            )
-            loss, metrics = self.loss_fn(*given, count, **{k: cut(x) for k, x in inputs.items()})
-            by_chunk.setdefault(chunk.start, {name: x.detach() for name, x in metrics.items()})
-            return loss  # type: ignore[no-any-return]
+            def loss_of(logits: Tensor, chunk: Chunk) -> Tensor:
+                own = tuple(read(chunk) for read in targets)
+                given = (logits.unbind(1), own) if several else (logits, own[0])
+                others = inputs | {name: read(chunk) for name, read in readers.items()}
+                loss, metrics = self.loss_fn(*given, count, **others)
+                by_chunk.setdefault(chunk.tokens.start, {k: x.detach() for k, x in metrics.items()})
+                return checked_sum(loss)
 
-        hidden = torch.stack(pred, 1) if several else pred
-        loss = sum_over_chunks(
-            self.lm_head, hidden, self.num_chunks, loss_of, feature_dims=2 if several else 1
-        )
+            return head.summed_loss(loss_of, self.num_chunks, self.loss_fn)
+
+        loss = output.around(hidden, compute)
         total: Metrics = {}
         for metrics in by_chunk.values():
             total = self._combine_chunk_metrics(total, metrics)
@@ -96,8 +104,8 @@ class ChunkedLoss(ChunkedLossWrapper):  # type: ignore[misc]
         if spmd_types.is_type_checking():
             raise RuntimeError("suregrad's ChunkedLoss does not support debug.spmd_typechecking.")
         plain = type(self.loss_fn) is CrossEntropyLoss and isinstance(pred, Tensor)
-        if plain and _is_linear(head) and not Output.changes_output(head):
-            loss = Output(head).around(pred, lambda hidden: self._fused(hidden, labels))
+        if plain and _is_linear(head) and not OutputModule.changes_output(head):
+            loss = OutputModule(head).around(pred, lambda hidden: self._fused(hidden, labels))
             result: tuple[Tensor, Metrics] = (loss if count is None else loss / count), {}
         else:
             result = self._in_chunks(pred, labels, count, inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import sys
 import warnings
@@ -11,17 +12,18 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from suregrad.doctor.conclusions import Folder
+from suregrad._core.patching import patched
+from suregrad.doctor.arguments import Folder, require_counts
 from suregrad.doctor.diagnose import diagnose
 from suregrad.doctor.monitor import Monitor
-from suregrad.doctor.replicas import Replicas
-from suregrad.doctor.report import Report
-from suregrad.doctor.state import Snapshot
-from suregrad.doctor.subject import check_count, unwrapped
-from suregrad.errors import TrainingWarning
-from suregrad.patching import patched
+from suregrad.doctor.replay.replicas import Replicas
+from suregrad.doctor.replay.state import Snapshot
+from suregrad.doctor.report import Report, TrainingWarning
+from suregrad.doctor.trace.inventory import unwrapped
 
 __all__ = ["DoctorCallback"]
+
+_STEPS_WITHOUT_ADVANTAGE = 10  # in a row, before a warning
 
 
 def _calling_trainer() -> Any:
@@ -38,15 +40,26 @@ def _bookkeeping(trainer: Any) -> Snapshot:
     """Subclasses count tokens and gather metrics in `compute_loss`."""
     snapshot = Snapshot(nn.Module())
     snapshot.add_shallow(vars(trainer))
+    snapshot.add(vars(trainer.state))
     snapshot.add([x for name, x in vars(trainer).items() if "dataset" not in name])
     return snapshot
+
+
+def _has_advantage(trainer: Any, batch: Any) -> bool:
+    """False for a batch of GRPO or RLOO in which, on every rank, no completion beats its group."""
+    if "advantages" not in batch:
+        return True
+    advantages, mask = batch["advantages"], batch["completion_mask"]
+    scored = (advantages.reshape(len(mask), -1) * mask != 0).sum()
+    return bool(trainer.accelerator.reduce(scored, "sum"))
 
 
 class DoctorCallback(TrainerCallback):
     """Runs `preflight` on the Trainer's first batch, and then a `Monitor` until training ends.
 
     The pre-flight goes through the Trainer's own `training_step`, so it sees a custom
-    `compute_loss`, autocast and checkpointing. It changes nothing in the run that follows.
+    `compute_loss`, autocast and checkpointing. It changes nothing in the run that follows. In
+    TRL's GRPO and RLOO it waits for a batch in which some advantage is not zero.
 
     Args:
         steps, save_to: As for `preflight`.
@@ -59,11 +72,13 @@ class DoctorCallback(TrainerCallback):
     def __init__(
         self, *, steps: int = 2, every: int = 1, patience: int = 3, save_to: Folder = None
     ) -> None:
-        for name, value in (("steps", steps), ("every", every), ("patience", patience)):
-            check_count(name, value)
+        require_counts(steps=steps, every=every, patience=patience)
         self._steps, self._save_to = steps, save_to
         self._monitoring = {"every": every, "patience": patience}
         self._hooks = contextlib.ExitStack()
+        self._monitor: Monitor | None = None
+        self._tries = 0  # the micro-batches that may still turn out to have no labels
+        self._step_has_advantage, self._steps_without = False, 0
         self.report: Report | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -73,19 +88,45 @@ class DoctorCallback(TrainerCallback):
             message = "DoctorCallback checks nothing under DeepSpeed, which hides the gradients."
             warnings.warn(message, TrainingWarning, stacklevel=2)
             return
-        original, tries = trainer.training_step, trainer.args.gradient_accumulation_steps
+        self._monitor, self._tries = None, trainer.args.gradient_accumulation_steps
+        step = functools.partial(self._training_step, trainer, trainer.training_step)
+        self._hooks.enter_context(patched(trainer, "training_step", step))
 
-        def training_step(model: nn.Module, inputs: Any, *rest: Any, **options: Any) -> Any:
-            nonlocal tries
+    def _training_step(
+        self, trainer: Any, original: Any, model: nn.Module, inputs: Any, *rest: Any, **options: Any
+    ) -> Any:
+        def run() -> Any:
+            return original(model, copy.copy(inputs), *rest, **options)
 
-            def run() -> Tensor:
-                return original(model, copy.copy(inputs), *rest, **options)  # type: ignore[no-any-return]
-
-            tries -= 1
-            self._preflight(trainer, run, last_try=tries == 0)
+        with contextlib.ExitStack() as stack:
+            has_advantage = True
+            # TRL's trainers that sample do so in _prepare_inputs. All runs share one such batch.
+            if hasattr(trainer, "_buffered_inputs"):
+                model.train()
+                batch = trainer._prepare_inputs(inputs)
+                stack.enter_context(patched(trainer, "_prepare_inputs", lambda _: copy.copy(batch)))
+                has_advantage = _has_advantage(trainer, batch)
+            self._step_has_advantage |= has_advantage
+            if self._monitor is None and has_advantage:
+                self._tries -= 1
+                self._preflight(trainer, run, last_try=self._tries <= 0)
             return run()
 
-        self._hooks.enter_context(patched(trainer, "training_step", training_step))
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._monitor is None and not self._tries:
+            return  # nothing is being checked
+        self._steps_without = 0 if self._step_has_advantage else self._steps_without + 1
+        self._step_has_advantage = False
+        if self._steps_without and self._monitor is not None:
+            self._monitor.excuse_step()
+        if self._steps_without == min(_STEPS_WITHOUT_ADVANTAGE, state.max_steps):
+            warnings.warn(
+                f"Every advantage has been zero for {self._steps_without} steps, so the rewards "
+                "teach nothing and DoctorCallback has nothing to check. Make sure that a prompt's "
+                "completions can get different rewards.",
+                TrainingWarning,
+                stacklevel=2,
+            )
 
     def _preflight(self, trainer: Any, run: Callable[[], Tensor], last_try: bool) -> None:
         optimizer = unwrapped(trainer.optimizer)
@@ -111,11 +152,13 @@ class DoctorCallback(TrainerCallback):
         if not last_try and [finding.kind for finding in report.errors] == ["no_labels"]:
             return  # another micro-batch of this step may have labels
         self.report = report
-        self._hooks.close()
+        if not report.ok:
+            self._hooks.close()
         report.raise_on_error()
         if trainer.is_world_process_zero():
             print(report, file=sys.stderr)
-        self._hooks.enter_context(Monitor(trainer.model, optimizer, **self._monitoring))
+        monitor = Monitor(trainer.model, optimizer, **self._monitoring)
+        self._monitor = self._hooks.enter_context(monitor)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._hooks.close()

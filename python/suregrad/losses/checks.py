@@ -1,61 +1,24 @@
-"""Checks on arguments that need no tensor's data. torch.compile traces all of this."""
+"""Checks on a loss's arguments that need no tensor's data. torch.compile traces all of this."""
 
-import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
-from suregrad.backends.library import MAX_DIMS, MAX_SIZE
+from suregrad._core.argument_checks import (
+    INT64_MAX,
+    active_autocast,
+    check_floats,
+    check_limit,
+    check_tensor,
+    integer,
+    is_number,
+    number,
+)
+from suregrad.backends.library import MAX_DIMS
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-DEFAULT_BUDGET = 256 << 20
 _FLOAT32_MAX = 3.4028234e38
-_INT64_MAX = 2**63 - 1
-
-
-def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}.")
-    # Old compilers cannot trace hasattr. Compiled, a DTensor is refused by torch itself.
-    if not torch.compiler.is_compiling() and hasattr(tensor, "placements"):
-        raise TypeError(
-            f"{name} is a DTensor, and this rank may hold only a part of it. Pass "
-            f"{name}.full_tensor(), or give the sharded head to LinearCrossEntropyLoss."
-        )
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is sparse or nested. Pass a dense tensor.")
-    if tensor.device.type == "meta":
-        raise ValueError(
-            f"{name} is on the meta device, so it has no storage. Materialise it first."
-        )
-    if device is not None and tensor.device != device:
-        raise ValueError(
-            f"{name} is on {tensor.device}, but input is on {device}. Move them to one device."
-        )
-    check_no_tangent(name, tensor)
-
-
-def check_no_tangent(name: str, tensor: Tensor) -> None:
-    if torch_private.has_tangent(tensor):
-        raise NotImplementedError(
-            f"{name} has a forward-mode tangent, which suregrad does not support. Use backward."
-        )
-
-
-def check_floats(name: str, tensor: Any, device: torch.device | None = None) -> None:
-    check_tensor(name, tensor, device)
-    if tensor.dtype not in FLOATS:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}, but must be float32, bfloat16, float16 or float64."
-        )
-
-
-def check_limit(name: str, size: int, limit: int = MAX_SIZE) -> None:
-    # A comparison would constrain the dynamic shapes of compiled code.
-    if not torch.compiler.is_compiling() and size > limit:
-        raise ValueError(f"{name} is {size}, but the limit is {limit}.")
+_OPERANDS = "input", "linear_weight", "linear_bias"
 
 
 def check_constant(name: str, tensor: Tensor) -> None:
@@ -75,61 +38,61 @@ def check_per_entry(name: str, tensor: Any, vocab: int, device: torch.device) ->
         )
 
 
-def check_head(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> None:
-    check_floats("input", input)
-    check_floats("linear_weight", linear_weight, input.device)
-    if linear_weight.numel() == 0:
+def check_head(
+    input: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str, str] = _OPERANDS
+) -> None:
+    input_name, weight_name, bias_name = names
+    check_floats(input_name, input)
+    check_floats(weight_name, weight, input.device)
+    if weight.numel() == 0:
         raise ValueError(
-            f"linear_weight has shape {tuple(linear_weight.shape)}, so it has no storage. If "
+            f"{weight_name} has shape {tuple(weight.shape)}, so it has no storage. If "
             "ZeRO-3 or FSDP has sharded it, gather it around the loss."
         )
-    if input.ndim < 1 or linear_weight.ndim != 2 or input.shape[-1] != linear_weight.shape[1]:
+    if input.ndim < 1 or weight.ndim != 2 or input.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"input has shape {tuple(input.shape)} and linear_weight {tuple(linear_weight.shape)}, "
+            f"{input_name} has shape {tuple(input.shape)} and {weight_name} {tuple(weight.shape)}, "
             "but they must be [..., D] and [V, D], as for torch.nn.functional.linear."
         )
-    check_limit("The vocabulary's size", linear_weight.shape[0])
-    check_limit("The hidden size", linear_weight.shape[1])
-    if linear_bias is not None:
-        check_per_entry("linear_bias", linear_bias, linear_weight.shape[0], input.device)
-
-
-def active_autocast(kind: str) -> torch.dtype | None:
-    # Old compilers cannot trace is_autocast_available, so the usual devices do without it.
-    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
-    return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
+    check_limit("The vocabulary's size", weight.shape[0])
+    check_limit("The hidden size", weight.shape[1])
+    if bias is not None:
+        check_per_entry(bias_name, bias, weight.shape[0], input.device)
 
 
 def autocast_dtype(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
+    input: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str, str] = _OPERANDS
 ) -> torch.dtype | None:
     """What autocast rounds the operands to. Raises unless they then have one dtype."""
     round_to = active_autocast(input.device.type)
     if input.dtype == torch.float64 or round_to not in (torch.bfloat16, torch.float16):
         round_to = None
-    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
+    for name, tensor in ((names[1], weight), (names[2], bias)):
         if tensor is None or tensor.dtype == input.dtype:
             continue
         if round_to is None or tensor.dtype == torch.float64:
             raise TypeError(
-                f"{name} has dtype {tensor.dtype}, but input has {input.dtype}. Cast one of them, "
-                "or use torch.autocast."
+                f"{name} has dtype {tensor.dtype}, but {names[0]} has {input.dtype}. Cast one of "
+                "them, or use torch.autocast."
             )
     return round_to
 
 
-def check_target(
-    target: Any, shape: tuple[int, ...], logits_shape: tuple[int, ...], device: torch.device
-) -> None:
+def holds_probabilities(target: Any, logits_shape: tuple[int, ...], device: torch.device) -> bool:
+    """As in torch, a floating target of the logits' shape does."""
     check_tensor("target", target, device)
-    if target.is_floating_point() and tuple(target.shape) == logits_shape:
-        raise NotImplementedError(
-            "target holds class probabilities, which suregrad does not support. Pass class "
-            "indices, or use torch.nn.functional.cross_entropy."
-        )
+    if not target.is_floating_point() or tuple(target.shape) != logits_shape:
+        return False
+    check_floats("target", target)
+    return True
+
+
+def check_target(target: Any, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor("target", target, device)
     if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
         raise TypeError(
-            f"target has dtype {target.dtype}, but must hold integer labels. Pass target.long()."
+            f"target has dtype {target.dtype}, but must hold integer labels. Pass target.long(), "
+            "or class probabilities in the logits' shape."
         )
     if tuple(target.shape) != shape:
         raise ValueError(
@@ -139,14 +102,35 @@ def check_target(
     check_limit("The number of tokens", target.numel())
 
 
-def check_target_of(hidden: Tensor, vocab: int, target: Any) -> None:
+def check_target_of(hidden: Tensor, target: Any) -> None:
     """One label for each of the hidden states."""
-    leading = tuple(hidden.shape[:-1])
-    check_target(target, leading, (*leading, vocab), hidden.device)
+    check_target(target, tuple(hidden.shape[:-1]), hidden.device)
+
+
+def check_ids(ids: Any, hidden: Tensor) -> None:
+    check_tensor("ids", ids, hidden.device)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"ids has dtype {ids.dtype}, but must hold integers. Pass ids.long().")
+    if ids.ndim != hidden.ndim or ids.shape[:-1] != hidden.shape[:-1]:
+        raise ValueError(
+            f"ids has shape {tuple(ids.shape)}, but must be [..., K] with input's leading "
+            f"dimensions, {tuple(hidden.shape[:-1])}. For one id a position, pass ids[..., None]."
+        )
+
+
+def check_mask(mask: Any, hidden: Tensor) -> None:
+    check_tensor("mask", mask, hidden.device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask has dtype {mask.dtype}, but must be boolean. Pass mask.bool().")
+    if mask.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}, but must have one value for each position, "
+            f"{tuple(hidden.shape[:-1])}."
+        )
 
 
 def check_logits(input: Tensor, target: Tensor) -> Tensor:
-    """Checks the shapes of F.cross_entropy, and returns the target with one label a token."""
+    """Checks F.cross_entropy's shapes. Returns a label a token, or [..., C] probabilities."""
     check_floats("input", input)
     if input.ndim == 0 or input.shape[min(1, input.ndim - 1)] == 0:
         raise ValueError(
@@ -154,11 +138,12 @@ def check_logits(input: Tensor, target: Tensor) -> Tensor:
             "with at least one class."
         )
     check_limit("The number of classes", input.shape[min(1, input.ndim - 1)])
-    check_tensor("target", target, input.device)
+    if holds_probabilities(target, tuple(input.shape), input.device):
+        return target.movedim(1, -1) if input.ndim > 2 else target
     if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
         target = target[0]
     shape = (input.shape[0], *input.shape[2:]) if input.ndim > 1 else ()
-    check_target(target, shape, tuple(input.shape), input.device)
+    check_target(target, shape, input.device)
     return target
 
 
@@ -202,27 +187,9 @@ def divisor_tensor(divisor: Any, reduction: str) -> Tensor | None:
             f"divisor has shape {tuple(divisor.shape)} and dtype {divisor.dtype}, but must be a "
             "number or a real 0-d tensor."
         )
-    if not _is_number(divisor):
+    if not is_number(divisor):
         raise ValueError(f"divisor is {divisor!r}, but must be a number or a 0-d tensor.")
     return torch.ones((), dtype=torch.float64, device="cpu").mul(divisor)
-
-
-def _is_number(value: Any) -> bool:
-    if isinstance(value, (int, float)):
-        return not isinstance(value, bool)
-    return isinstance(value, numbers.Real)
-
-
-def number(name: str, value: Any, low: float, high: float, rule: str) -> float:
-    if not _is_number(value) or not low <= value <= high:
-        raise ValueError(f"{name} is {value!r}, but must be {rule}.")
-    return float(value)
-
-
-def integer(name: str, value: Any, low: int, rule: str) -> int:
-    if not _is_number(value) or not low <= value <= _INT64_MAX or value != int(value):
-        raise ValueError(f"{name} is {value!r}, but must be {rule}.")
-    return int(value)
 
 
 def label_smoothing(value: Any) -> float:
@@ -233,20 +200,53 @@ def z_loss(value: Any) -> float:
     return number("z_loss", value, 0.0, _FLOAT32_MAX, "a finite number, 0 or more")
 
 
-def logit_scale(value: Any) -> float:
-    return number("logit_scale", value, -_FLOAT32_MAX, _FLOAT32_MAX, "a finite number")
+def logit_scale(value: Any, name: str = "logit_scale") -> float:
+    return number(name, value, -_FLOAT32_MAX, _FLOAT32_MAX, "a finite number, or a tensor")
 
 
-def softcap(value: Any) -> float:
-    if value is None or (_is_number(value) and value == 0):
+def scales(value: Any, hidden: Tensor, name: str = "logit_scale") -> tuple[Tensor | None, float]:
+    """A logit scale as a Head has it: a flat one for each token, and one for all."""
+    if not isinstance(value, Tensor):
+        return None, logit_scale(value, name)
+    check_tensor(name, value, hidden.device if value.ndim else None)
+    if value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} has dtype {value.dtype}, but must hold real numbers.")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} requires grad, but the loss gives it no gradient. Pass {name}.detach(), or "
+            "multiply the hidden states by it yourself."
+        )
+    shape = tuple(hidden.shape[:-1])
+    fits = value.ndim <= len(shape)
+    for dim in range(-value.ndim if fits else 0, 0):
+        fits = fits and value.shape[dim] in (1, shape[dim])
+    if not fits:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but must broadcast to one value for each "
+            f"position, {shape}. For one value a sequence, pass {name}[:, None]."
+        )
+    dtype = torch.promote_types(hidden.dtype, torch.float32)
+    return value.detach().to(hidden.device, dtype).expand(shape).reshape(-1).contiguous(), 1.0
+
+
+def softcap(value: Any, name: str = "softcap") -> float:
+    if value is None or (is_number(value) and value == 0):
         return 0.0
     # Beyond these, logit / softcap would leave the range of float32.
-    return number("softcap", value, 1e-20, 1e20, "a number from 1e-20 to 1e20, or None")
+    return number(name, value, 1e-20, 1e20, "a number from 1e-20 to 1e20, or None")
 
 
 def ignore_index(value: Any) -> int:
     # None is the default of torch's own linear_cross_entropy, where it means -100.
-    return -100 if value is None else integer("ignore_index", value, -_INT64_MAX - 1, "an integer")
+    return -100 if value is None else integer("ignore_index", value, -INT64_MAX - 1, "an integer")
+
+
+def check_no_ignore_index(value: Any) -> None:
+    if ignore_index(value) >= 0:
+        raise ValueError(
+            f"ignore_index is {value}, but target holds class probabilities, which have no index "
+            "to ignore. Leave it out, and give such positions a token_weight of 0."
+        )
 
 
 def shift(value: Any, target: Tensor) -> int:
@@ -256,7 +256,7 @@ def shift(value: Any, target: Tensor) -> int:
     return checked
 
 
-def memory_budget(value: Any) -> int:
+def memory_budget(value: Any) -> int | None:
     if value is None:
-        return DEFAULT_BUDGET
-    return integer("memory_budget", value, -_INT64_MAX, "a whole number of bytes, or None")
+        return None
+    return integer("memory_budget", value, -INT64_MAX, "a whole number of bytes, or None")

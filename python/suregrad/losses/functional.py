@@ -5,10 +5,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from suregrad.distributed import dtensors, world
-from suregrad.losses import checks, loss_operator, operands, schedule, stats_operator
-from suregrad.losses.labels import LargestLabel
-from suregrad.losses.operators import Head
+from suregrad.backends.interface import Head, Wanted
+from suregrad.distributed import world
+from suregrad.losses import (
+    arguments,
+    checks,
+    dtensors,
+    logit_stats,
+    loss_operator,
+    multi_head,
+    stats_operator,
+)
+from suregrad.losses.signatures import (
+    LossOptions,
+    StatsOptions,
+    StatsOutputs,
+)
+from suregrad.losses.soft.functional import cross_entropy_of_probabilities
 
 
 class TokenStats(NamedTuple):
@@ -26,13 +39,15 @@ class DeferredLogits(Tensor):
     def score(self, target: Tensor, options: dict[str, Any]) -> Tensor:
         raise NotImplementedError
 
+    def token_stats(self, target: Tensor, options: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
 
 def _check_linear(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
 ) -> torch.dtype | None:
     """Returns what autocast rounds the operands to."""
     checks.check_head(input, linear_weight, linear_bias)
-    checks.check_target_of(input, linear_weight.shape[0], target)
     return checks.autocast_dtype(input, linear_weight, linear_bias)
 
 
@@ -42,17 +57,17 @@ def _loss(
     *,
     reduction: str,
     ignore_index: int | None,
-    label_smoothing: float,
-    token_weight: Tensor | None,
-    divisor: float | Tensor | None,
-    shift: int,
-    z_loss: float,
+    label_smoothing: float = 0.0,
+    token_weight: Tensor | None = None,
+    divisor: float | Tensor | None = None,
+    shift: int = 0,
+    z_loss: float = 0.0,
+    live: int | None = None,
 ) -> Tensor:
     checks.check_reduction(reduction)
     if token_weight is not None:
         checks.check_token_weight(token_weight, target)
-    needs = schedule.needs_of(head)
-    options = loss_operator.Options(
+    options = LossOptions(
         target,
         token_weight,
         checks.divisor_tensor(divisor, reduction),
@@ -61,10 +76,40 @@ def _loss(
         checks.shift(shift, target),
         checks.label_smoothing(label_smoothing),
         checks.z_loss(z_loss),
-        needs,
-        schedule.choose(head, needs, target.numel(), scalar_loss=reduction != "none"),
+        arguments.needs_of(head),
+        torch.compiler.is_compiling(),
+        live,
     )
-    return loss_operator.compute(head, options)
+    return loss_operator.compute(head, options).loss
+
+
+def _linear_loss(
+    linear: tuple[Tensor, Tensor, Tensor | None],
+    target: Tensor,
+    round_to: torch.dtype | None,
+    *,
+    weight: Tensor | None,
+    logit_scale: float | Tensor,
+    softcap: float | None,
+    memory_budget: int | None,
+    backend: str,
+    **options: Any,
+) -> Tensor:
+    """The loss of a [V, D] head that has been checked."""
+    input, vocab = linear[0], linear[1].shape[0]
+    is_soft = checks.holds_probabilities(target, (*input.shape[:-1], vocab), input.device)
+    if not is_soft:
+        checks.check_target_of(input, target)
+    head = arguments.head(
+        *linear,
+        weight,
+        round_to,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        memory_budget=memory_budget,
+        backend=backend,
+    )
+    return (cross_entropy_of_probabilities if is_soft else _loss)(head, target, **options)
 
 
 def linear_cross_entropy(
@@ -80,18 +125,19 @@ def linear_cross_entropy(
     token_weight: Tensor | None = None,
     divisor: float | Tensor | None = None,
     shift: int = 0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     memory_budget: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The cross-entropy of ``F.linear(input, linear_weight, linear_bias)``, without the logits.
+    """The cross-entropy of ``F.linear(input, linear_weight, linear_bias)``, within a memory budget.
 
     Args:
         input: Hidden states, ``[..., D]``. The rows of ignored tokens are never read.
-        linear_weight: The head, ``[V, D]``. It may be a DTensor that is sharded on V.
-        target: Labels, ``[...]``, of any integer dtype.
+        linear_weight: The head, ``[V, D]``. It may be a DTensor that is sharded on V. As in torch,
+            ``[V, d1, ..., D]`` is one head for each position in the extra dimensions.
+        target: Labels, ``[...]``, of any integer dtype, or class probabilities, ``[..., V]``.
         linear_bias: ``[V]``.
         weight: Class weights, ``[V]``.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``. The mean divides by the sum of
@@ -101,10 +147,11 @@ def linear_cross_entropy(
         token_weight: Multiplies each token's loss. It has ``target``'s shape.
         divisor: Replaces the mean's denominator, as under gradient accumulation.
         shift: Position t is scored against ``target[..., t + shift]`` and its ``token_weight``.
-        logit_scale: Multiplies the logits.
+        logit_scale: Multiplies the logits. A tensor broadcasts to one value for each position.
         softcap: Then turns each logit z into ``softcap * tanh(z / softcap)``.
         z_loss: Adds ``z_loss * logsumexp(z) ** 2`` to each token's loss.
-        memory_budget: Bytes of scratch memory; 256 MiB by default.
+        memory_budget: Bytes of scratch memory. The default is 256 MiB, or 1/32 of an accelerator's
+            memory if that is more, and it gives way if an allocation fails.
         backend: ``"auto"``, ``"native"``, ``"portable"``, ``"gpu"`` or ``"reference"``.
 
     Returns:
@@ -115,13 +162,12 @@ def linear_cross_entropy(
         IndexError: A label is outside the vocabulary.
         BackendError: The backend cannot run, or failed its first-use check.
     """
-    head_options: dict[str, Any] = {
+    options: dict[str, Any] = {
+        "weight": weight,
         "logit_scale": logit_scale,
         "softcap": softcap,
         "memory_budget": memory_budget,
         "backend": backend,
-    }
-    loss_options: dict[str, Any] = {
         "reduction": reduction,
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
@@ -131,13 +177,13 @@ def linear_cross_entropy(
         "z_loss": z_loss,
     }
     if world.is_dtensor(linear_weight) or world.is_dtensor(input):
-        options = {"linear_bias": linear_bias, "weight": weight, **head_options, **loss_options}
+        options["linear_bias"] = linear_bias
         return dtensors.cross_entropy(linear_cross_entropy, input, linear_weight, target, **options)  # type: ignore[no-any-return]
-    round_to = _check_linear(input, linear_weight, linear_bias, target)
-    if not torch.compiler.is_compiling():
-        LargestLabel.check(divisor, linear_weight.shape[0])
-    head = operands.head((input, linear_weight, linear_bias), weight, round_to, **head_options)
-    return _loss(head, target, **loss_options)
+    if isinstance(linear_weight, Tensor) and linear_weight.ndim > 2:
+        options["linear_bias"] = linear_bias
+        return multi_head.cross_entropy(_linear_loss, input, linear_weight, target, **options)  # type: ignore[no-any-return]
+    round_to = _check_linear(input, linear_weight, linear_bias)
+    return _linear_loss((input, linear_weight, linear_bias), target, round_to, **options)
 
 
 def cross_entropy(
@@ -150,62 +196,72 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     token_weight: Tensor | None = None,
     divisor: float | Tensor | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     backend: str = "auto",
 ) -> Tensor:
     """The cross-entropy of logits that exist already. Only their gradient is as large as they are.
 
-    ``input`` is ``[C]``, ``[N, C]`` or ``[N, C, d1, ...]``, as in ``F.cross_entropy``. The other
-    arguments are those of `linear_cross_entropy`.
+    ``input`` is ``[C]``, ``[N, C]`` or ``[N, C, d1, ...]``, as in ``F.cross_entropy``, and class
+    probabilities have its shape. The other arguments are those of `linear_cross_entropy`.
     """
+    options: dict[str, Any] = {
+        "weight": weight,
+        "reduction": reduction,
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "token_weight": token_weight,
+        "divisor": divisor,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "z_loss": z_loss,
+        "backend": backend,
+    }
+    return score_logits(input, target, **options)
+
+
+def score_logits(
+    input: Tensor, target: Tensor, *, live: int | None = None, **options: Any
+) -> Tensor:
+    """`cross_entropy`. A caller that has checked the labels gives their `live` count."""
     if isinstance(input, DeferredLogits):
-        options = {
-            "weight": weight,
-            "reduction": reduction,
-            "ignore_index": ignore_index,
-            "label_smoothing": label_smoothing,
-            "token_weight": token_weight,
-            "divisor": divisor,
-            "logit_scale": logit_scale,
-            "softcap": softcap,
-            "z_loss": z_loss,
-            "backend": backend,
-        }
         return input.score(target, options)
     target = checks.check_logits(input, target)
-    head = operands.head(
-        (input.movedim(1, -1) if input.ndim > 2 else input, None, None),
-        weight,
+    head = arguments.head(
+        input.movedim(1, -1) if input.ndim > 2 else input,
         None,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        memory_budget=None,
-        backend=backend,
+        None,
+        options.pop("weight"),
+        None,
+        logit_scale=options.pop("logit_scale", 1.0),
+        softcap=options.pop("softcap", None),
+        backend=options.pop("backend", "auto"),
     )
-    return _loss(
-        head,
-        target,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        token_weight=token_weight,
-        divisor=divisor,
-        shift=0,
-        z_loss=z_loss,
-    )
+    if target.is_floating_point():
+        return cross_entropy_of_probabilities(head, target, **options)
+    return _loss(head, target, live=live, **options)
+
+
+def _stats_of_logits(logits: Tensor, target: Tensor, options: dict[str, Any]) -> TokenStats:
+    if isinstance(logits, DeferredLogits):
+        return logits.token_stats(target, options)  # type: ignore[no-any-return]
+    if not isinstance(logits, Tensor) or not logits.is_floating_point() or not logits.ndim:
+        raise TypeError("Without a linear_weight, input must be floating-point logits, [..., V].")
+    tokens = logit_stats.Tokens(logits, target, options)
+    found = tokens.stats(logits.reshape(-1, logits.shape[-1]), slice(None))
+    return TokenStats(*(each.view(target.shape) for each in found))
 
 
 def token_stats(
     input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
+    linear_weight: Tensor | None = None,
+    target: Tensor | None = None,
     *,
     linear_bias: Tensor | None = None,
     ignore_index: int | None = -100,
     shift: int = 0,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     memory_budget: int | None = None,
     backend: str = "auto",
@@ -213,7 +269,8 @@ def token_stats(
     """Each token's log-probability, entropy, logsumexp and argmax, without the logits.
 
     The first three are differentiable, alone or together. The arguments are those of
-    `linear_cross_entropy`.
+    `linear_cross_entropy`. ``token_stats(logits, target)`` takes a fused model's deferred logits,
+    ``[..., V]``, in the place of the hidden states and the weight. Real logits will do too.
     """
     options: dict[str, Any] = {
         "ignore_index": ignore_index,
@@ -223,30 +280,50 @@ def token_stats(
         "memory_budget": memory_budget,
         "backend": backend,
     }
+    if target is None:
+        if not isinstance(linear_weight, Tensor) or linear_weight.is_floating_point():
+            raise TypeError(
+                "token_stats needs a target, which holds an integer label for each token."
+            )
+        target = linear_weight
+        linear_weight = None
+    if linear_weight is None:
+        if linear_bias is not None:
+            raise ValueError("linear_bias is given without a linear_weight. Add it to the logits.")
+        return _stats_of_logits(input, target, options)
     if world.is_dtensor(linear_weight) or world.is_dtensor(input):
         options["linear_bias"] = linear_bias
         return TokenStats(
             *dtensors.token_stats(token_stats, input, linear_weight, target, **options)
         )
-    return TokenStats(*all_token_stats((input, linear_weight, linear_bias), target, **options)[:4])
+    wanted = Wanted(entropy=True, argmax=True)
+    found = chosen_token_stats((input, linear_weight, linear_bias), target, wanted, **options)
+    return TokenStats(found.logprob, found.entropy, found.logsumexp, found.argmax)
 
 
-def all_token_stats(
+def chosen_token_stats(
     linear: tuple[Tensor, Tensor, Tensor | None],
     target: Tensor,
+    wanted: Wanted,
     *,
     ignore_index: int | None,
     shift: int = 0,
-    smooth: bool = False,
+    live: int | None = None,
     **head_options: Any,
-) -> tuple[Tensor, ...]:
-    """Those of `token_stats`, and with `smooth` the sum of -log p over the vocabulary."""
-    head = operands.head(linear, None, _check_linear(*linear, target), **head_options)
-    options = stats_operator.Options(
+) -> StatsOutputs:
+    """`token_stats`, with a choice of those that cost extra. `live` is as for `score_logits`."""
+    round_to = _check_linear(*linear)
+    checks.check_target_of(linear[0], target)
+    head = arguments.head(*linear, None, round_to, **head_options)
+    options = StatsOptions(
         target,
         checks.ignore_index(ignore_index),
         checks.shift(shift, target),
-        any(schedule.needs_of(head)),
-        smooth,
+        wanted.smooth,
+        wanted.entropy,
+        wanted.argmax,
+        arguments.needs_of(head),
+        torch.compiler.is_compiling(),
+        live,
     )
     return stats_operator.compute(head, options)

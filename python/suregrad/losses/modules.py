@@ -1,19 +1,21 @@
 """The losses as modules."""
 
 import inspect
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from suregrad import torch_private
-from suregrad.distributed import dtensors, world
-from suregrad.losses import checks, chunks
+from suregrad._core import torch_private
+from suregrad.distributed import world
+from suregrad.losses import checks, chunks, dtensors
+from suregrad.losses.chunk_loop import Chunk
+from suregrad.losses.chunk_mode import ThroughChunk
+from suregrad.losses.chunked_head import ChunkedHead, checked_sum
 from suregrad.losses.functional import cross_entropy, linear_cross_entropy
-from suregrad.losses.heads import Output
-from suregrad.losses.labels import reciprocal
+from suregrad.losses.heads import OutputModule
+from suregrad.losses.labels import divided
 
 _PER_CALL = ("input", "linear_weight", "linear_bias", "target", "weight", "token_weight", "divisor")
 
@@ -74,53 +76,28 @@ class CrossEntropyLoss(_WithOptions):
 
 
 def _hold(loss: nn.Module, head: Any) -> None:
-    """The head is no child of the loss, so that it is not saved, moved or sharded twice."""
+    """Stores the head, but not as a submodule, so that it is not saved, moved or sharded twice."""
     if not callable(head):
         raise TypeError(
             f"head is a {type(head).__name__}, but must be the output module, such as "
             "model.lm_head."
         )
     vars(loss)["head"] = head
-    Output(head)  # so that FSDP keeps it gathered from the very first forward
+    OutputModule(head)  # so that FSDP keeps it gathered from the very first forward
 
 
-def _flat_tokens(hidden: Any, feature_dims: int = 1) -> Tensor:
-    if not isinstance(hidden, Tensor) or hidden.ndim == 0:
-        raise TypeError("hidden must be a tensor of shape [..., D].")
-    if world.is_dtensor(hidden):
-        from torch.distributed.tensor import Replicate
-
-        sharded: Any = hidden
-        hidden = sharded.redistribute(placements=[Replicate()] * sharded.device_mesh.ndim)
-    return hidden.reshape(hidden.shape[:-feature_dims].numel(), *hidden.shape[-feature_dims:])  # type: ignore[no-any-return]
-
-
-def _scored_in_chunks(output: Output, hidden: Tensor, target: Tensor, options: Any) -> Tensor:
-    rows, (call, parameters) = _flat_tokens(hidden), output.in_chunks()
-    devices = [rows.device] if rows.device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(devices):
-        # Detached, or autocast might cache copies of them that are cut off from the graph.
-        probe = call(rows.new_zeros(2, rows.shape[-1]), [x.detach() for x in parameters])
-    if world.is_dtensor(rows) or world.is_dtensor(probe) or any(map(world.is_dtensor, parameters)):
-        raise ValueError(
-            "Under tensor parallelism, LinearCrossEntropyLoss takes only a plain linear head. Use "
-            "ChunkedLoss, and have the head's output gathered with output_layouts=Replicate()."
-        )
-    if not isinstance(probe, Tensor) or probe.ndim != 2:
-        raise TypeError("The head must turn [tokens, D] into a tensor of [tokens, vocabulary].")
-    vocab = probe.shape[-1]
-    checks.check_target_of(hidden, vocab, target)
-    return chunks.cross_entropy_by_chunks(
-        lambda live, shared: call(shared[0][live], shared[1:]),
-        [rows, *parameters],
-        vocab,
-        target,
-        **options,
-    )
+def _scored_in_chunks(output: OutputModule, hidden: Tensor, target: Tensor, options: Any) -> Tensor:
+    head = ChunkedHead(output, hidden)
+    chunks.check_not_tensor_parallel(*head.inputs)
+    entries = target.shape[-1] if isinstance(target, Tensor) and target.ndim else 0
+    if not checks.holds_probabilities(target, (*hidden.shape[:-1], entries), hidden.device):
+        checks.check_target_of(hidden, target)
+    with world.voting_last():
+        return chunks.cross_entropy_of_head(head, target, **options)
 
 
 def _is_bare(head: Any) -> bool:
-    """Whether its call is F.linear and no more, in terms that the compiler can trace."""
+    """Whether the head is a plain nn.Linear without hooks. torch.compile can trace this test."""
     plain = type(head) is nn.Linear and "forward" not in head.__dict__
     return plain and torch_private.is_unhooked(head)
 
@@ -164,7 +141,7 @@ class LinearCrossEntropyLoss(_WithOptions):
 
 @torch_private.graph_break
 def _through_head(head: Any, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
-    output = Output(head)
+    output = OutputModule(head)
 
     def compute(hidden: Tensor) -> Tensor:
         if (weights := output.linear_weights()) is None:
@@ -174,37 +151,8 @@ def _through_head(head: Any, hidden: Tensor, target: Tensor, options: dict[str, 
     return output.around(hidden, compute)
 
 
-def sum_over_chunks(
-    head: Any,
-    hidden: Tensor,
-    count: int,
-    loss_of: Callable[[Any, slice, torch.Size], Tensor],
-    feature_dims: int = 1,
-    target: Tensor | None = None,
-) -> Tensor:
-    """`loss_of` takes a chunk's output, its tokens, and the leading shape of all hidden states."""
-    output = Output(head)
-
-    def compute(hidden: Tensor) -> Tensor:
-        rows, (call, parameters) = _flat_tokens(hidden, feature_dims), output.in_chunks()
-        parts = max(min(count, len(rows)), 1)
-        ends = [len(rows) * part // parts for part in range(parts + 1)]
-
-        def score(chunk: slice, shared: Sequence[Tensor]) -> Tensor:
-            loss = loss_of(call(shared[0][chunk], shared[1:]), chunk, hidden.shape[:-feature_dims])
-            if not isinstance(loss, Tensor) or loss.ndim:
-                raise ValueError('loss_fn must return one number, a sum: use reduction="sum".')
-            return loss.to(torch.promote_types(loss.dtype, torch.float32))
-
-        slices = [slice(*pair) for pair in itertools.pairwise(ends)]
-        first, *rest = chunks.by_chunks(score, slices, [rows, *parameters], [target])
-        return sum(rest, first + 0)
-
-    return output.around(hidden, compute)
-
-
 def _declared_reduction(loss_fn: Any) -> Any:
-    """That of a partial function, a loss module or one of torch's functions. Else None."""
+    """The reduction of a partial function, a loss module or one of torch's functions, or None."""
     keywords = getattr(loss_fn, "keywords", {})
     reduction = keywords.get("reduction", getattr(loss_fn, "reduction", None))
     if reduction is None and getattr(loss_fn, "__module__", "") == "torch.nn.functional":
@@ -215,7 +163,7 @@ def _declared_reduction(loss_fn: Any) -> Any:
 class ChunkedLoss(nn.Module):
     """Any head and any loss, with one chunk of the head's output alive at a time.
 
-    Backward computes each chunk again. Gradients are summed over the chunks in float32.
+    Each chunk's gradients are computed with its loss, and summed over the chunks in float32.
 
     Args:
         head: The output module. Under FSDP, build the loss after sharding.
@@ -244,16 +192,24 @@ class ChunkedLoss(nn.Module):
     def forward(
         self, hidden: Tensor, target: Tensor, *, divisor: float | Tensor | None = None
     ) -> Tensor:
-        target, given = dtensors.whole(target), checks.divisor_tensor(divisor, "mean")
+        output, target = OutputModule(self.head), dtensors.whole(target)
+        return output.around(hidden, lambda hidden: self._sum(output, hidden, target, divisor))
 
-        def loss_of(output: Any, chunk: slice, leading: torch.Size) -> Tensor:
-            if target.shape[: len(leading)] != leading:
-                raise ValueError(
-                    f"target has shape {tuple(target.shape)}, but must start with hidden's leading "
-                    f"dimensions, {tuple(leading)}."
-                )
-            flat = target.reshape(leading.numel(), *target.shape[len(leading) :])
-            return self.loss_fn(output, flat[chunk])
+    def _sum(self, output: OutputModule, hidden: Tensor, target: Tensor, divisor: Any) -> Tensor:
+        head = ChunkedHead(output, hidden)
+        with world.raising_together(head.meshes):
+            target_of, given = head.reader("target", target), checks.divisor_tensor(divisor, "mean")
+        # Each chunk is divided, so that the gradients computed in forward are the final ones.
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        factor = one if given is None else divided(one, given)
 
-        total = sum_over_chunks(self.head, hidden, self.num_chunks, loss_of, target=target)
-        return total if given is None else total * reciprocal(float(given))
+        def loss_of(chunk_output: Any, chunk: Chunk) -> Tensor:
+            own = target_of(chunk)
+            # Under tensor parallelism, the next chunk needs every rank.
+            with world.raising_together(head.meshes), world.voting_last():
+                with ThroughChunk(chunk, len(own)):
+                    loss = self.loss_fn(chunk_output, own)
+                loss = checked_sum(loss)
+            return loss * factor.to(loss.dtype)
+
+        return head.summed_loss(loss_of, self.num_chunks, self.loss_fn)

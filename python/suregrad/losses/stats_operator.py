@@ -1,74 +1,104 @@
-"""The operator `suregrad::token_stats`: a backend's statistics as they are."""
+"""The operator `suregrad::token_stats`: a backend's statistics of each token, unreduced."""
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from suregrad.backends.interface import Coefficients, Wanted
-from suregrad.losses import operators
-from suregrad.losses.labels import Weighting, select_tokens
-from suregrad.losses.operators import Head
+from suregrad.backends.interface import Coefficients, Head, Wanted
+from suregrad.backends.planner import job as jobs
+from suregrad.losses import operators, passes, usage
+from suregrad.losses.labels import LabelScan, Weighting
+from suregrad.losses.signatures import StatsOptions, StatsOutputs, parse
 
 
-class Options(NamedTuple):
-    """The operator's arguments after its head."""
-
-    target: Tensor
-    ignore_index: int
-    shift: int
-    keep: bool  # a backward may follow
-    smooth: bool  # the sum of -log p over the vocabulary is wanted too
+def _request(options: StatsOptions) -> passes.Request:
+    needs_logits = jobs.MAYBE if options.with_smooth or options.with_entropy else jobs.NEVER
+    tokens = options.target.numel()
+    return passes.Request(tokens, options.needs, jobs.PER_STATISTIC, needs_logits, options.compiled)
 
 
-def _run(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
-    target, ignore_index, shift, keep, smooth = Options(*arguments)
-    backend = head.start(target=target)
-    tokens = select_tokens(target, head.vocab, ignore_index, shift, Weighting(head.stats_dtype))
-    saved = head.new_saved(target.numel()) if keep else None
-    wanted = Wanted(smooth, entropy=True, argmax=True)
-    stats = backend.forward(head.problem(tokens.labels, tokens.live), wanted, saved)
-    assert stats.entropy is not None
-    assert stats.argmax is not None
-    floats = (0 - stats.nll, stats.entropy, stats.logsumexp)
-    results = [values.to(head.result_dtype) for values in floats] + [stats.argmax]
-    state = (tokens.labels, operators.live_count(tokens.live), saved)
-    sums = None if stats.smooth is None else stats.smooth.to(head.result_dtype)
-    shaped = [x if x is None else x.view(target.shape).clone() for x in (*results, sums)]
-    return head.present((*shaped[:4], *state, shaped[4]))
+def _run(head: Head, options: StatsOptions) -> tuple[Tensor | None, ...]:
+    target, request = options.target, _request(options)
+    usage.note_head(head.linear_weight)
+    head = passes.started(head, target=target)
+    weighting = Weighting(passes.stats_dtype(head))
+    scan = LabelScan(target, head.vocab, options.ignore_index, options.shift, weighting)
+    scan.check_scale("logit_scale", head.token_scale)
+    checked, job = passes.read_labels(head, request, scan, options.live)
+    wanted = Wanted(options.with_smooth, options.with_entropy, options.with_argmax)
+    stats, state, _ = passes.forward(head, request, job, checked.labels, wanted, Coefficients())
+    floats = [
+        x if x is None else (x * checked.factor).to(head.result_dtype)
+        for x in (0 - stats.nll, stats.entropy, stats.logsumexp, stats.smooth)
+    ]
+    results = [x if x is None else x.view(target.shape).clone() for x in (*floats, stats.argmax)]
+    return *results, *state, checked.factor
 
 
-def _fake(head: Head, *arguments: Any) -> tuple[Tensor, ...]:
-    target, _, _, keep, smooth = Options(*arguments)
-    dtypes = (*[head.result_dtype] * 3, torch.int64)
-    results = [target.new_empty(target.shape, dtype=dtype) for dtype in dtypes]
-    sums = torch.empty_like(results[0]) if smooth else None
-    return head.present((*results, *head.fake_state(target.numel(), keep), sums))
+def _fake(head: Head, options: StatsOptions) -> tuple[Tensor | None, ...]:
+    target = options.target
+
+    def new(wanted: bool, dtype: torch.dtype = head.result_dtype) -> Tensor | None:
+        return target.new_empty(target.shape, dtype=dtype) if wanted else None
+
+    floats = map(new, (True, options.with_entropy, True, options.with_smooth))
+    state, _ = passes.fake_forward(head, _request(options))
+    factor = target.new_empty(target.numel(), dtype=passes.stats_dtype(head))
+    return *floats, new(options.with_argmax, torch.int64), *state, factor
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    operators.save(ctx, inputs, output[4:7])
-    ctx.mark_non_differentiable(*output[3 : 7 if inputs[-1] else 8])
+    (head, options), outputs = parse(StatsOptions, inputs), StatsOutputs(*output)
+    for_backward = [outputs.labels, outputs.saved_plan, outputs.saved, outputs.factor]
+    operators.save(ctx, head, [None] * (len(outputs) - len(for_backward)) + for_backward)
+    extras = (outputs.entropy, options.with_entropy), (outputs.smooth, options.with_smooth)
+    unwanted = [result for result, wanted in extras if not wanted]
+    ctx.mark_non_differentiable(*unwanted, outputs.argmax, *for_backward)
+    ctx.within = contextlib.nullcontext
 
 
-def _backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
-    given = [x if x is None else x.reshape(-1) for x in (*upstreams[:3], upstreams[7])]
+def run_backward_within(
+    outputs: StatsOutputs, context: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Has the backward of the call that gave `outputs` run inside `context()`."""
+    node: Any = outputs.logprob.grad_fn  # it is the call's ctx
+    if node is not None:
+        node.within = context
+
+
+def _backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
+    with ctx.within():
+        return _gradients(ctx, StatsOutputs(*upstreams))
+
+
+def _gradients(ctx: Any, upstream: StatsOutputs) -> tuple[Tensor | None, ...]:
+    given: list[Tensor | None] = [
+        upstream.logprob,
+        upstream.entropy,
+        upstream.logsumexp,
+        upstream.smooth,
+    ]
     if all(each is None for each in given):
         return operators.for_every_input(ctx)
-    logprob, entropy, logsumexp, smooth = given
-    head, state = operators.restore(ctx, *upstreams)
+    head, forward = operators.restore(ctx, StatsOutputs, given)
+    logprob, entropy, logsumexp, smooth = (
+        x if x is None else x.reshape(-1) * forward.factor for x in given
+    )
     nll = None if logprob is None else -logprob
     coefficients = Coefficients(nll=nll, smooth=smooth, logsumexp=logsumexp, entropy=entropy)
     needs = operators.needs_in_backward(ctx)
     return operators.for_every_input(
-        ctx, operators.compute_gradients(head, needs, state, coefficients)
+        ctx, operators.compute_gradients(head, needs, forward, coefficients)
     )
 
 
 _OPERATOR = operators.define(
     "token_stats",
-    "Tensor target, int ignore_index, int shift, bool keep, bool smooth",
-    8,
+    StatsOptions,
+    StatsOutputs,
     run=_run,
     fake=_fake,
     backward=_backward,
@@ -76,7 +106,5 @@ _OPERATOR = operators.define(
 )
 
 
-def compute(head: Head, options: Options) -> tuple[Tensor, ...]:
-    """Log-probability, entropy, logsumexp, argmax, and the sum that `smooth` asks for."""
-    results = _OPERATOR(*head, *options)
-    return (*results[:4], results[7])
+def compute(head: Head, options: StatsOptions) -> StatsOutputs:
+    return StatsOutputs(*_OPERATOR(*head, *options))

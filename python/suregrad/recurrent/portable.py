@@ -1,15 +1,13 @@
 """The LSTM on plain torch operations, in float32 at least, with its gradient written by hand."""
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
 
-from suregrad.recurrent.interface import Layer
+from suregrad.recurrent.interface import Gradients, Layer, Upstream
 
 
-def _history(layer: Layer, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gates of each step, and h and c from the initial state on."""
+def _split_saved(layer: Layer, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gates, [time, batch, 4 * hidden], and h and c, each [1 + time, batch, hidden]."""
     time, batch, hidden = layer.state_shape
     gates, h, c = saved.view(time + 1, batch, 6 * hidden).split([4 * hidden, hidden, hidden], -1)
     return gates[:-1], h, c
@@ -24,52 +22,46 @@ class PortableBackend:
     def forward(self, layer: Layer, h: Tensor, c: Tensor, saved: Tensor | None) -> None:
         length, dtype = self.saved_layout(layer)
         saved = h.new_empty(length, dtype=dtype) if saved is None else saved
-        gates, all_h, all_c = _history(layer, saved)
-        x, kernel, recurrent_kernel, bias = (each.to(dtype) for each in layer[:4])
+        gates, all_h, all_c = _split_saved(layer, saved)
+        recurrent_kernel = layer.recurrent_kernel.to(dtype)
         all_h[0], all_c[0] = (0 if each is None else each for each in (layer.h0, layer.c0))
-        gates.copy_(x @ kernel + bias)
+        gates.copy_(layer.input.to(dtype) @ layer.kernel.to(dtype) + layer.bias.to(dtype))
         for t, step in enumerate(gates):
             step += all_h[t] @ recurrent_kernel
-            i, g, f, o = step.chunk(4, -1)
+            i, g, f, o = step.chunk(4, -1)  # activated in place, as backward needs them
             all_c[t + 1] = f.sigmoid_() * all_c[t] + i.sigmoid_() * g.tanh_()
-            new = o.sigmoid_() * all_c[t + 1].tanh()
+            new_h = o.sigmoid_() * all_c[t + 1].tanh()
             if layer.update is not None:
                 update = layer.update[t].to(dtype)
-                new = update * new + (1 - update) * all_h[t]
-            all_h[t + 1] = new
+                new_h = update * new_h + (1 - update) * all_h[t]
+            all_h[t + 1] = new_h
         h.copy_(all_h[1:])
         c.copy_(all_c[1:])
 
-    def backward(
-        self,
-        layer: Layer,
-        upstream: Sequence[Tensor | None],
-        saved: Tensor,
-        gradients: Sequence[Tensor | None],
-    ) -> None:
-        gates, all_h, all_c = _history(layer, saved)
-        x, kernel, recurrent_kernel = (each.to(saved.dtype) for each in layer[:3])
-        to_gates = saved.new_empty(gates.shape)
-        to_h = to_c = torch.zeros_like(all_h[0])
+    def backward(self, layer: Layer, upstream: Upstream, saved: Tensor, out: Gradients) -> None:
+        gates, all_h, all_c = _split_saved(layer, saved)
+        dtype = saved.dtype
+        recurrent_kernel = layer.recurrent_kernel.to(dtype)
+        grad_gates = saved.new_empty(gates.shape)  # before their sigmoid or tanh
+        grad_h = grad_c = torch.zeros_like(all_h[0])  # [batch, hidden]
         for t in reversed(range(len(gates))):
             i, g, f, o = gates[t].chunk(4, -1)
-            to_h = to_h if upstream[0] is None else to_h + upstream[0][t]
-            to_c = to_c if upstream[1] is None else to_c + upstream[1][t]
-            update = 1 if layer.update is None else layer.update[t].to(saved.dtype)
-            to_new, squashed = update * to_h, all_c[t + 1].tanh()
-            to_c = to_c + to_new * o * (1 - squashed * squashed)
-            parts = to_c * g * i * (1 - i), to_c * i * (1 - g * g), to_c * all_c[t] * f * (1 - f)
-            to_gates[t] = torch.cat([*parts, to_new * squashed * o * (1 - o)], -1)
-            to_h, to_c = (1 - update) * to_h + to_gates[t] @ recurrent_kernel.T, to_c * f
-        flat = to_gates.flatten(0, 1)
-        formulas: Sequence[Callable[[], Tensor]] = (
-            lambda: to_gates @ kernel.T,
-            lambda: x.flatten(0, 1).T @ flat,
-            lambda: all_h[:-1].flatten(0, 1).T @ flat,
-            lambda: flat.sum(0),
-            lambda: to_h,
-            lambda: to_c,
-        )
-        for gradient, formula in zip(gradients, formulas, strict=True):
+            grad_h = grad_h if upstream.h is None else grad_h + upstream.h[t]
+            grad_c = grad_c if upstream.c is None else grad_c + upstream.c[t]
+            update = 1 if layer.update is None else layer.update[t].to(dtype)
+            grad_new_h, tanh_c = update * grad_h, all_c[t + 1].tanh()
+            grad_c = grad_c + grad_new_h * o * (1 - tanh_c * tanh_c)
+            grad_i, grad_g = grad_c * g * i * (1 - i), grad_c * i * (1 - g * g)
+            grad_f, grad_o = grad_c * all_c[t] * f * (1 - f), grad_new_h * tanh_c * o * (1 - o)
+            grad_gates[t] = torch.cat([grad_i, grad_g, grad_f, grad_o], -1)
+            grad_h, grad_c = (1 - update) * grad_h + grad_gates[t] @ recurrent_kernel.T, grad_c * f
+        flat = grad_gates.flatten(0, 1)  # [time * batch, 4 * hidden]
+        if out.input is not None:
+            out.input.copy_(grad_gates @ layer.kernel.to(dtype).T)
+        if out.kernel is not None:
+            out.kernel.copy_(layer.input.to(dtype).flatten(0, 1).T @ flat)
+        if out.recurrent_kernel is not None:
+            out.recurrent_kernel.copy_(all_h[:-1].flatten(0, 1).T @ flat)
+        for gradient, values in ((out.bias, flat.sum(0)), (out.h0, grad_h), (out.c0, grad_c)):
             if gradient is not None:
-                gradient.copy_(formula())
+                gradient.copy_(values)

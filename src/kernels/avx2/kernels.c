@@ -1,5 +1,5 @@
 /* The kernel set for AVX2 with FMA and F16C. */
-#include "kernels/avx2/vector.h"
+#include "kernels/avx2/registers.h"
 
 #include "kernels/shared/table.h"
 

@@ -1,5 +1,5 @@
 /* The kernel set for AVX-512. */
-#include "kernels/avx512/vector.h"
+#include "kernels/avx512/registers.h"
 
 #include "kernels/shared/table.h"
 

@@ -1,5 +1,5 @@
 /* The kernel set for any CPU. */
-#include "kernels/generic/vector.h"
+#include "kernels/generic/registers.h"
 
 #include "kernels/shared/table.h"
 

@@ -1,5 +1,5 @@
 /* The kernel set for NEON on aarch64. */
-#include "kernels/neon/vector.h"
+#include "kernels/neon/registers.h"
 
 #include "kernels/shared/table.h"
 

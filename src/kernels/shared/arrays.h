@@ -3,7 +3,8 @@
 #ifndef SG_KERNELS_SHARED_ARRAYS_H
 #define SG_KERNELS_SHARED_ARRAYS_H
 
-#include "runtime/half.h"
+#include "base/half.h"
+#include "kernels/shared/vector.h"
 
 static void from_bfloat16(float *to, const uint16_t *from, int count) {
     for (int i = 0; i < count; i++) {
@@ -37,22 +38,22 @@ static void to_float16(uint16_t *to, const float *from, int count) {
     }
 }
 
-static void fold(float *to, const float *from, float keep, int count) {
-    if (keep == 0.0F) {
+static void accumulate(float *to, const float *from, float beta, int count) {
+    if (beta == 0.0F) {
         memcpy(to, from, sizeof *to * (size_t)count);
         return;
     }
     for (int i = 0; i < count; i++) {
-        to[i] = keep * to[i] + from[i];
+        to[i] = beta * to[i] + from[i];
     }
 }
 
-static void fold_wide(double *to, const float *from, double keep, int count) {
-    if (keep == 0.0) {
+static void accumulate_float64(double *to, const float *from, double beta, int count) {
+    if (beta == 0.0) {
         memset(to, 0, sizeof *to * (size_t)count);
     }
     for (int i = 0; i < count; i++) {
-        to[i] = keep * to[i] + (double)from[i];
+        to[i] = beta * to[i] + (double)from[i];
     }
 }
 

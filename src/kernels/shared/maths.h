@@ -1,8 +1,11 @@
-/* Vector maths. Like all of this folder, it is included after an instruction set's vector.h. */
+/* The exponential, the sigmoid and tanh of a vector. */
 #ifndef SG_KERNELS_SHARED_MATHS_H
 #define SG_KERNELS_SHARED_MATHS_H
 
-/* Raises an exponent to where exp() is exactly 0, which makes -inf safe to multiply. Keeps NaN. */
+#include "kernels/shared/vector.h"
+
+/* Clamps x from below at a point where vec_exp is already 0, so that exp(x) * x is 0 and not NaN
+ * for x = -inf. NaN stays NaN. */
 SG_INLINE vec vec_floor_exponent(vec x) {
     return vec_max(vec_set(-88.0F), x);
 }

@@ -1,9 +1,10 @@
-/* What a block of floats holds. Zeros and magnitudes are told from the bits, so flush-to-zero does
+/* The kernels of sg_scan. Zeros and magnitudes are told from the bits, so flush-to-zero does
  * not hide a subnormal value. The loops are left to the compiler's vectoriser. */
 #ifndef SG_KERNELS_SHARED_SCAN_H
 #define SG_KERNELS_SHARED_SCAN_H
 
-#include "runtime/half.h"
+#include "base/half.h"
+#include "kernels/shared/vector.h"
 
 enum { SCAN_STEP = 2 * SG_LANES };
 
@@ -22,18 +23,18 @@ SG_INLINE void survey_step(scan_lanes *lanes, const float *values, int count) {
     }
 }
 
-static void survey(const sg_values *block, sg_survey *sums) {
+static void survey(const sg_values *input, sg_survey *sums) {
     scan_lanes lanes = {0};
-    const char *ahead = block->ahead;
+    const char *ahead = input->ahead;
     int i = 0;
-    for (; i + SCAN_STEP <= block->count; i += SCAN_STEP) {
-        survey_step(&lanes, block->values + i, SCAN_STEP);
+    for (; i + SCAN_STEP <= input->count; i += SCAN_STEP) {
+        survey_step(&lanes, input->values + i, SCAN_STEP);
         SG_PREFETCH(ahead);
-        SG_PREFETCH(ahead + block->ahead_step);
-        ahead += 2 * (ptrdiff_t)block->ahead_step;
+        SG_PREFETCH(ahead + input->ahead_step);
+        ahead += 2 * (ptrdiff_t)input->ahead_step;
     }
     scan_lanes last = lanes; /* a copy, so that the loop above can keep `lanes` in registers */
-    survey_step(&last, block->values + i, block->count - i);
+    survey_step(&last, input->values + i, input->count - i);
     int32_t largest = 0;
     sums->zeros = 0;
     for (int lane = 0; lane < SCAN_STEP; lane++) {

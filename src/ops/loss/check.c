@@ -40,6 +40,26 @@ static sg_status check_head(sg_job *job) {
     return SG_OK;
 }
 
+static sg_status check_extras(sg_job *job) {
+    sg_call *call = job->call;
+    const sg_tensor *input = &job->problem.input;
+    const sg_tensor *scale = &job->problem.token_scale;
+    if (sg_present(scale)) {
+        SG_TRY(sg_check_floats(call, "token_scale", scale));
+        SG_TRY(scale->ndim == 1
+                   ? sg_check_shape(call, "token_scale", scale, &job->tokens, 1)
+                   : sg_check_shape(call, "token_scale", scale, input->shape, input->ndim - 1));
+    }
+    if (sg_present(&job->probabilities)) {
+        int64_t shape[SG_MAX_DIMS];
+        memcpy(shape, input->shape, sizeof shape);
+        shape[input->ndim - 1] = job->vocab;
+        SG_TRY(sg_check_floats(call, "probabilities", &job->probabilities));
+        SG_TRY(sg_check_shape(call, "probabilities", &job->probabilities, shape, input->ndim));
+    }
+    return SG_OK;
+}
+
 static sg_status check_tensors(sg_job *job) {
     sg_call *call = job->call;
     const sg_problem *problem = &job->problem;
@@ -66,7 +86,7 @@ static sg_status check_tensors(sg_job *job) {
         SG_TRY(sg_check_floats(call, "class_weight", &problem->class_weight));
         SG_TRY(sg_check_shape(call, "class_weight", &problem->class_weight, &job->vocab, 1));
     }
-    return SG_OK;
+    return check_extras(job);
 }
 
 static sg_status check_options(sg_call *call, const sg_problem *problem) {
@@ -137,25 +157,67 @@ static sg_status check_labels(sg_job *job) {
                            (long long)job->vocab, (long long)job->vocab - 1,
                            (long long)job->problem.ignore_index);
         }
+        if (!(fabs(sg_scale_at(job, position)) <= FLT_MAX)) {
+            return SG_FAIL(job->call, SG_ERROR_VALUE,
+                           "token_scale%s makes the logit scale %g, but that must be finite in "
+                           "float32. If it is 1 / temperature, use a temperature above 0.",
+                           sg_format_position(target, position).text, sg_scale_at(job, position));
+        }
         job->live++;
     }
     return SG_OK;
 }
 
-sg_status sg_start_job(sg_job *job, sg_call *call, const sg_problem *problem,
-                       const sg_gradients *gradients) {
-    memset(job, 0, sizeof *job);
-    job->call = call;
-    SG_TRY(sg_read_struct(call, "problem", problem, &job->problem, sizeof job->problem));
+sg_status sg_read_problem(sg_job *job, const char *name, const sg_problem *problem) {
+    return sg_read_grown_struct(job->call, name, problem, &job->problem,
+                                offsetof(sg_problem, token_scale), sizeof job->problem);
+}
+
+sg_status sg_check_job(sg_job *job, const sg_gradients *gradients) {
+    sg_call *call = job->call;
     SG_TRY(check_tensors(job));
     SG_TRY(check_options(call, &job->problem));
     if (gradients != NULL) {
         sg_gradients *own = &job->gradients;
-        SG_TRY(sg_read_struct(call, "gradients", gradients, own, sizeof *own));
+        SG_TRY(sg_read_grown_struct(call, "gradients", gradients, own,
+                                    offsetof(sg_gradients, probabilities), sizeof *own));
         SG_TRY(check_gradient(job, "gradients.input", &own->input, &job->problem.input));
         SG_TRY(check_gradient(job, "gradients.weight", &own->weight, &job->problem.weight));
         SG_TRY(check_gradient(job, "gradients.bias", &own->bias, &job->problem.bias));
+        SG_TRY(check_gradient(job, "gradients.probabilities", &own->probabilities,
+                              &job->probabilities));
     }
     /* A dry run reads no data, so it can size a workspace before there is a batch. */
     return call->context.dry_run ? SG_OK : check_labels(job);
+}
+
+sg_status sg_start_job(sg_job *job, sg_call *call, sg_context *context, const sg_problem *problem,
+                       const sg_gradients *gradients) {
+    *job = (sg_job){.call = call};
+    SG_TRY(sg_call_begin(call, context));
+    SG_TRY(sg_read_problem(job, "problem", problem));
+    return sg_check_job(job, gradients);
+}
+
+sg_status sg_check_budget(sg_call *call, int64_t least) {
+    call->context.least_budget = least;
+    if (call->context.memory_budget < least) {
+        return SG_FAIL(call, SG_ERROR_BUDGET,
+                       "memory_budget is %lld bytes, which is too small. The least that would do "
+                       "is %lld bytes.",
+                       (long long)call->context.memory_budget, (long long)least);
+    }
+    return SG_OK;
+}
+
+sg_status sg_attach_saved(sg_job *job, const void *saved, int64_t size, int64_t least) {
+    if (saved == NULL || (uintptr_t)saved % sizeof(double) != 0 || size < least) {
+        return SG_FAIL(job->call, SG_ERROR_VALUE,
+                       "saved must be 8-byte aligned and hold %lld bytes or more, as the macro for "
+                       "the least saved state says. saved_size is %lld.",
+                       (long long)least, (long long)size);
+    }
+    job->saved = (sg_saved *)saved;
+    job->saved_size = size;
+    return SG_OK;
 }

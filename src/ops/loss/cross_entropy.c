@@ -104,10 +104,10 @@ static sg_status find_denominator(const sg_job *job, sg_loss *loss) {
 }
 
 static sg_status cross_entropy(sg_call *call, const sg_problem *problem, sg_loss *given,
-                               const sg_gradients *gradients, bool linear) {
+                               const sg_gradients *gradients, sg_context *context, bool linear) {
     sg_job job;
     sg_loss loss;
-    SG_TRY(sg_start_job(&job, call, problem, gradients));
+    SG_TRY(sg_start_job(&job, call, context, problem, gradients));
     if (sg_present(&job.problem.weight) != linear) {
         return SG_FAIL(call, SG_ERROR_VALUE,
                        "sg_linear_cross_entropy needs problem.weight, and sg_cross_entropy takes "
@@ -139,22 +139,14 @@ static sg_status cross_entropy(sg_call *call, const sg_problem *problem, sg_loss
     return SG_OK;
 }
 
-static sg_status run_call(const sg_problem *problem, sg_loss *loss, const sg_gradients *gradients,
-                          sg_context *context, bool linear) {
-    sg_call call;
-    sg_status status = sg_call_begin(&call, context);
-    if (status == SG_OK) {
-        status = cross_entropy(&call, problem, loss, gradients, linear);
-    }
-    return sg_call_end(&call, status);
-}
-
 sg_status sg_linear_cross_entropy(const sg_problem *problem, sg_loss *loss,
                                   const sg_gradients *gradients, sg_context *context) {
-    return run_call(problem, loss, gradients, context, true);
+    sg_call call;
+    return sg_call_end(&call, cross_entropy(&call, problem, loss, gradients, context, true));
 }
 
 sg_status sg_cross_entropy(const sg_problem *problem, sg_loss *loss, const sg_gradients *gradients,
                            sg_context *context) {
-    return run_call(problem, loss, gradients, context, false);
+    sg_call call;
+    return sg_call_end(&call, cross_entropy(&call, problem, loss, gradients, context, false));
 }

@@ -1,10 +1,7 @@
 #include "ops/loss/job.h"
 
-#include "ops/loss/linear/linear.h"
-#include "ops/loss/logits.h"
-#include "reference/loss.h"
+#include "base/sizes.h"
 #include "runtime/parallel.h"
-#include "runtime/sizes.h"
 #include "runtime/workspace.h"
 
 int64_t sg_shifted(const sg_job *job, int64_t position) {
@@ -39,22 +36,75 @@ double sg_class_weight(const sg_job *job, int64_t entry) {
     return sg_present(weight) ? sg_read_float(weight, entry * weight->strides[0]) : 1.0;
 }
 
+double sg_scale_at(const sg_job *job, int64_t position) {
+    const sg_tensor *own = &job->problem.token_scale;
+    const double factor =
+        sg_present(own) ? sg_read_float(own, sg_offset(own, own->ndim, position)) : 1.0;
+    return job->problem.logit_scale * factor;
+}
+
+sg_rows sg_bias_of(const sg_job *job) {
+    const sg_tensor *bias = &job->problem.bias;
+    return sg_present(bias) ? sg_rows_of(job->call->kernels, bias, (int)job->problem.round_to)
+                            : (sg_rows){0};
+}
+
+double sg_precise_logit(const sg_job *job, const sg_rows *input, int64_t row, int64_t entry) {
+    const sg_problem *problem = &job->problem;
+    const sg_rows weight = sg_rows_of(job->call->kernels, &problem->weight, (int)problem->round_to);
+    double product = 0.0;
+    for (int64_t column = 0; column < job->hidden; column += SG_ROW_BUFFER) {
+        float buffers[2][SG_ROW_BUFFER];
+        const int count = (int)sg_min(SG_ROW_BUFFER, job->hidden - column);
+        product +=
+            job->call->kernels->dot(sg_read_row(input, row, column, count, buffers[0]),
+                                    sg_read_row(&weight, entry, column, count, buffers[1]), count);
+    }
+    if (sg_present(&problem->bias)) {
+        product += sg_round_to(problem->round_to,
+                               sg_read_float(&problem->bias, entry * problem->bias.strides[0]));
+    }
+    return product;
+}
+
+/* The dtype that holds both the input and the weight exactly, after autocast's rounding. */
+static int64_t operand_dtype(const sg_problem *problem) {
+    if (problem->round_to != SG_NONE) {
+        return problem->round_to;
+    }
+    return problem->input.dtype == problem->weight.dtype ? problem->input.dtype : SG_FLOAT32;
+}
+
+const sg_microkernel *sg_microkernel_of(const sg_job *job) {
+    return sg_microkernel_for(job->call->kernels, operand_dtype(&job->problem));
+}
+
+sg_saved sg_describe_job(const sg_job *job, uint64_t magic) {
+    uint64_t hash = 0;
+    for (int64_t position = 0; position < job->tokens; position++) {
+        hash = (hash ^ (uint64_t)sg_label(job, position)) * 0x100000001B3U + 1;
+    }
+    return (sg_saved){.magic = magic,
+                      .backend = job->call->context.backend,
+                      .tokens = job->tokens,
+                      .live = job->live,
+                      .vocab = job->vocab,
+                      .hidden = job->hidden,
+                      .labels_hash = hash};
+}
+
 /* Clears rows of a gradient: those of ignored tokens, or all. */
 typedef struct clearing {
     const sg_job *job;
     const sg_tensor *gradient;
-    int64_t rows;
-    int64_t rows_per_task;
 } clearing;
 
-static void clear_task(const void *data, int64_t task, int thread) {
-    (void)thread;
+static void clear_task(const void *data, sg_task task) {
     const clearing *clear = data;
     const sg_tensor *gradient = clear->gradient;
     const int64_t columns = gradient->shape[gradient->ndim - 1];
     const int64_t stride = gradient->strides[gradient->ndim - 1];
-    const int64_t end = sg_min(clear->rows, (task + 1) * clear->rows_per_task);
-    for (int64_t row = task * clear->rows_per_task; row < end; row++) {
+    for (int64_t row = task.begin; row < task.end; row++) {
         if (clear->job->live > 0 && sg_label(clear->job, row) >= 0) {
             continue;
         }
@@ -75,12 +125,12 @@ static sg_status clear_rows(const sg_job *job, const sg_tensor *gradient) {
         return SG_OK;
     }
     const int last = gradient->ndim - 1;
-    const clearing clear = {job, gradient, sg_count(gradient, last),
-                            sg_ceil_div(SG_MIB, gradient->shape[last])};
-    return sg_parallel_for(job->call, sg_ceil_div(clear.rows, clear.rows_per_task), clear_task,
-                           &clear);
+    const int64_t grain = sg_ceil_div(SG_MIB, gradient->shape[last]);
+    return sg_parallel_for(job->call, sg_count(gradient, last), grain, clear_task,
+                           &(clearing){job, gradient});
 }
 
+/* Asks for huge pages behind a gradient, unless there are gaps between its elements. */
 static void advise_if_dense(const sg_tensor *tensor) {
     int64_t reach = 1;
     for (int dim = 0; dim < tensor->ndim; dim++) {
@@ -107,6 +157,9 @@ static void prepare(sg_job *job) {
 }
 
 static sg_status run_engine(sg_job *job) {
+    if (job->engine != NULL) {
+        return job->engine(job);
+    }
     if (job->call->context.backend == SG_BACKEND_REFERENCE) {
         return sg_run_reference(job);
     }
@@ -126,5 +179,6 @@ sg_status sg_run_job(sg_job *job) {
         SG_TRY(clear_rows(job, &job->gradients.weight));
         SG_TRY(clear_rows(job, &job->gradients.bias));
     }
+    SG_TRY(clear_rows(job, &job->gradients.probabilities));
     return clear_rows(job, &job->gradients.input);
 }

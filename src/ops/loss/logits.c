@@ -1,15 +1,15 @@
-#include "ops/loss/logits.h"
-
+/* The native engine for logits that exist already. It reads each token's row once in forward and
+ * once in backward, and keeps only the token's record in between. */
+#include "base/sizes.h"
 #include "ops/loss/softmax.h"
-#include "ops/matmul/rows.h"
 #include "runtime/parallel.h"
-#include "runtime/sizes.h"
+#include "runtime/rows.h"
 #include "runtime/workspace.h"
 
 enum {
-    CHUNK = 4096,          /* tokens between two meetings of the threads */
-    TASK_LOGITS = 1 << 16, /* at least, in whole rows */
-    PIECE = 4 * SG_PIECE,
+    CHUNK = 4096,          /* tokens in one parallel loop */
+    TASK_LOGITS = 1 << 16, /* a task takes whole rows, with at least this many logits */
+    BUFFER = 2048,         /* logits in one call of a kernel */
 };
 
 typedef struct row_state {
@@ -21,16 +21,15 @@ typedef struct row_state {
 
 typedef struct chunk {
     const sg_job *job;
-    row_state *rows;
+    row_state *rows; /* [count] */
     int64_t count;
-    int64_t rows_per_task;
 } chunk;
 
-typedef struct piece_buffers {
-    _Alignas(SG_CACHE_LINE) float values[PIECE];
-    float slopes[PIECE];
-    float class_weight[PIECE];
-} piece_buffers;
+typedef struct row_buffers {
+    _Alignas(SG_CACHE_LINE) float values[BUFFER];
+    float slopes[BUFFER];
+    float class_weight[BUFFER];
+} row_buffers;
 
 /* The one row of a tensor that belongs to a token. */
 static sg_rows row_of(const sg_job *job, const sg_tensor *tensor, int round_to, sg_token token) {
@@ -39,96 +38,79 @@ static sg_rows row_of(const sg_job *job, const sg_tensor *tensor, int round_to, 
     return row;
 }
 
-static void keep_in(float *buffer, const float *values, int count) {
-    if (values != buffer) {
-        memcpy(buffer, values, sizeof *values * (size_t)count);
+static sg_logit_row read_logits(const sg_job *job, const sg_rows *row, sg_token token,
+                                int64_t first, row_buffers *buffers) {
+    const int64_t label = token.label;
+    const int count = (int)sg_min(BUFFER, job->vocab - first);
+    sg_copy_row(row, 0, first, count, buffers->values);
+    const float *weights = sg_smoothing_weights(job, first, count, buffers->class_weight);
+    if (weights != NULL && weights != buffers->class_weight) {
+        memcpy(buffers->class_weight, weights, sizeof *weights * (size_t)count);
     }
-}
-
-static sg_piece read_piece(const sg_job *job, const sg_rows *row, int64_t label, int64_t first,
-                           piece_buffers *buffers) {
-    const int count = (int)sg_min(PIECE, job->vocab - first);
-    for (int done = 0; done < count; done += SG_PIECE) {
-        const int some = (int)sg_min(SG_PIECE, count - done);
-        float *values = buffers->values + done;
-        keep_in(values, sg_read_piece(row, 0, first + done, some, values), some);
-        if (job->smooth) {
-            float *weights = buffers->class_weight + done;
-            keep_in(weights, sg_smoothing_weights(job, first + done, some, weights), some);
-        }
-    }
-    const bool next_is_whole = row->column_stride == 1 && first + count + PIECE <= job->vocab;
-    return (sg_piece){
+    const bool next_is_whole = row->column_stride == 1 && first + count + BUFFER <= job->vocab;
+    return (sg_logit_row){
         .values = buffers->values,
         .slopes = job->problem.softcap != 0 ? buffers->slopes : NULL,
         .class_weight = job->smooth ? buffers->class_weight : NULL,
         .ahead = next_is_whole ? sg_row_address(row, 0, first + count) : row->data,
         .ahead_step = next_is_whole ? SG_LANES * sg_dtype_size(row->dtype) : 0,
         .count = count,
-        .target = label >= first && label < first + count ? (int)(label - first) : -1,
-        .scale = (float)job->problem.logit_scale,
+        .label = label >= first && label < first + count ? (int)(label - first) : -1,
+        .scale = (float)sg_scale_at(job, token.position),
         .softcap = (float)job->problem.softcap,
     };
 }
 
 static void summarize_row(const sg_job *job, row_state *state) {
     const sg_rows row = row_of(job, &job->problem.input, (int)job->problem.round_to, state->token);
-    piece_buffers buffers;
+    row_buffers buffers;
     state->totals = sg_empty_totals();
-    for (int64_t first = 0; first < job->vocab; first += PIECE) {
-        const sg_piece piece = read_piece(job, &row, state->token.label, first, &buffers);
-        sg_strip_sums sums;
-        job->call->kernels->summarize_piece(&piece, sg_wanted_sums(job), &sums);
-        sg_add_tile(job, &state->totals, &sums, 0, first);
+    for (int64_t first = 0; first < job->vocab; first += BUFFER) {
+        const sg_logit_row logits = read_logits(job, &row, state->token, first, &buffers);
+        sg_softmax_sums sums;
+        job->call->kernels->summarize_row(&logits, sg_wanted_sums(job), &sums);
+        sg_add_range(job, &state->totals, &sums, 0, first);
     }
-    const float target = *sg_read_piece(&row, 0, state->token.label, 1, buffers.values);
-    state->record = sg_finish_record(job, &state->totals, target);
+    const float label = *sg_read_row(&row, 0, state->token.label, 1, buffers.values);
+    state->record = sg_finish_record(job, state->token, &state->totals, label);
 }
 
 static void differentiate_row(const sg_job *job, row_state *state) {
     const sg_rows row = row_of(job, &job->problem.input, (int)job->problem.round_to, state->token);
     const sg_rows gradient = row_of(job, &job->gradients.input, SG_NONE, state->token);
-    piece_buffers buffers;
-    sg_strip_terms terms;
+    row_buffers buffers;
+    sg_gradient_terms terms;
     sg_set_terms(&terms, 0, &state->record, &state->gradient);
-    for (int64_t first = 0; first < job->vocab; first += PIECE) {
-        const sg_piece piece = read_piece(job, &row, state->token.label, first, &buffers);
-        job->call->kernels->differentiate_piece(&piece, &terms);
-        if (piece.target >= 0) {
-            piece.values[piece.target] = (float)state->gradient.target;
+    for (int64_t first = 0; first < job->vocab; first += BUFFER) {
+        const sg_logit_row logits = read_logits(job, &row, state->token, first, &buffers);
+        job->call->kernels->differentiate_row(&logits, &terms);
+        if (logits.label >= 0) {
+            logits.values[logits.label] = (float)state->gradient.label;
         }
-        for (int done = 0; done < piece.count; done += SG_PIECE) {
-            sg_write_piece(&gradient, 0, first + done, (int)sg_min(SG_PIECE, piece.count - done),
-                           piece.values + done);
-        }
+        sg_write_row(&gradient, 0, first, logits.count, logits.values);
     }
 }
 
-typedef struct pass {
-    const chunk *rows;
-    void (*run)(const sg_job *job, row_state *state);
-} pass;
-
-static void pass_task(const void *data, int64_t task, int thread) {
-    (void)thread;
-    const pass *self = data;
-    const chunk *rows = self->rows;
-    const int64_t end = sg_min(rows->count, (task + 1) * rows->rows_per_task);
-    for (int64_t row = task * rows->rows_per_task; row < end; row++) {
-        self->run(rows->job, &rows->rows[row]);
+static void summarize_task(const void *data, sg_task task) {
+    const chunk *self = data;
+    for (int64_t row = task.begin; row < task.end; row++) {
+        summarize_row(self->job, &self->rows[row]);
     }
 }
 
-static sg_status for_each_row(const chunk *rows, void (*run)(const sg_job *, row_state *)) {
-    const pass self = {rows, run};
-    return sg_parallel_for(rows->job->call, sg_ceil_div(rows->count, rows->rows_per_task),
-                           pass_task, &self);
+static void differentiate_task(const void *data, sg_task task) {
+    const chunk *self = data;
+    for (int64_t row = task.begin; row < task.end; row++) {
+        differentiate_row(self->job, &self->rows[row]);
+    }
 }
 
 static sg_status run_chunk(const chunk *self) {
     const sg_job *job = self->job;
+    /* A short row costs as much as a few hundred logits, for its float64 logarithms. */
+    const int64_t grain = sg_ceil_div(TASK_LOGITS, sg_max(job->vocab, 256));
     if (job->forward) {
-        SG_TRY(for_each_row(self, summarize_row));
+        SG_TRY(sg_parallel_for(job->call, self->count, grain, summarize_task, self));
     }
     for (row_state *row = self->rows; row < self->rows + self->count; row++) {
         if (job->forward) {
@@ -140,10 +122,17 @@ static sg_status run_chunk(const chunk *self) {
             row->gradient = sg_differentiate_token(job, row->token, &row->record);
         }
     }
-    return job->backward ? for_each_row(self, differentiate_row) : SG_OK;
+    return sg_parallel_for(job->call, job->backward ? self->count : 0, grain, differentiate_task,
+                           self);
 }
 
-static sg_status run(chunk *self) {
+static void lay_out(void *data, sg_workspace *workspace) {
+    chunk *self = data;
+    self->rows = sg_workspace_take(workspace, sg_min(CHUNK, self->job->tokens), sizeof(row_state));
+}
+
+static sg_status run(void *data) {
+    chunk *self = data;
     const sg_job *job = self->job;
     sg_token token = {-1, -1};
     for (int64_t done = 0; done < job->live; done += CHUNK) {
@@ -157,15 +146,5 @@ static sg_status run(chunk *self) {
 }
 
 sg_status sg_run_logits(sg_job *job) {
-    /* A short row costs as much as a few hundred logits, for its float64 logarithms. */
-    chunk self = {.job = job, .rows_per_task = sg_ceil_div(TASK_LOGITS, sg_max(job->vocab, 256))};
-    sg_workspace workspace = {0};
-    sg_workspace_take(&workspace, sg_min(CHUNK, job->tokens), sizeof(row_state));
-    sg_status status = sg_workspace_acquire(job->call, &workspace);
-    if (workspace.base != NULL) {
-        self.rows = sg_workspace_take(&workspace, sg_min(CHUNK, job->tokens), sizeof(row_state));
-        status = run(&self);
-    }
-    sg_workspace_release(&workspace);
-    return status;
+    return sg_with_workspace(job->call, lay_out, run, &(chunk){.job = job});
 }

@@ -3,7 +3,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "ops/matmul/rows.h"
+#include "runtime/rows.h"
 
 sg_totals sg_empty_totals(void) {
     return (sg_totals){.max = -FLT_MAX, .top = -FLT_MAX};
@@ -15,7 +15,7 @@ const float *sg_smoothing_weights(const sg_job *job, int64_t first, int count, f
     }
     if (sg_present(&job->problem.class_weight)) {
         const sg_rows weights = sg_rows_of(job->call->kernels, &job->problem.class_weight, SG_NONE);
-        return sg_read_piece(&weights, 0, first, count, buffer);
+        return sg_read_row(&weights, 0, first, count, buffer);
     }
     for (int index = 0; index < count; index++) {
         buffer[index] = 1.0F;
@@ -23,21 +23,21 @@ const float *sg_smoothing_weights(const sg_job *job, int64_t first, int count, f
     return buffer;
 }
 
-double sg_add_tile(const sg_job *job, sg_totals *totals, const sg_strip_sums *sums, int lane,
-                   int64_t first) {
+double sg_add_range(const sg_job *job, sg_totals *totals, const sg_softmax_sums *sums, int lane,
+                    int64_t first) {
     const double gap = (double)sums->max[lane] - (double)totals->max;
-    const double mass = sums->mass[lane];
+    const double sum_exp = sums->sum_exp[lane];
     const double moment = job->entropy ? sums->moment[lane] : 0.0;
     double factor = 1.0;
     if (gap > 0) {
         const double shrink = exp(-gap);
-        totals->moment = shrink * (totals->moment - gap * totals->mass) + moment;
-        totals->mass = shrink * totals->mass + mass;
+        totals->moment = shrink * (totals->moment - gap * totals->sum_exp) + moment;
+        totals->sum_exp = shrink * totals->sum_exp + sum_exp;
         totals->max = sums->max[lane];
     } else {
         factor = exp(gap);
-        totals->moment += factor * (moment + gap * mass);
-        totals->mass += factor * mass;
+        totals->moment += factor * (moment + gap * sum_exp);
+        totals->sum_exp += factor * sum_exp;
     }
     if (job->smooth) {
         const double rise = (double)sums->top[lane] - (double)totals->top;
@@ -52,24 +52,24 @@ double sg_add_tile(const sg_job *job, sg_totals *totals, const sg_strip_sums *su
     return factor;
 }
 
-sg_record sg_finish_record(const sg_job *job, const sg_totals *totals, double product) {
+sg_record sg_finish_record(const sg_job *job, sg_token token, const sg_totals *totals, double raw) {
     const double softcap = job->problem.softcap;
     sg_record record = {.max = totals->max, .slope = 1.0};
-    double logit = job->problem.logit_scale * product;
+    double logit = sg_scale_at(job, token.position) * raw;
     if (softcap != 0) {
         const double root = cosh(logit / softcap);
         record.slope = 1.0 / (root * root);
         logit = softcap * tanh(logit / softcap);
     }
-    /* An infinite logit has no softmax. Among the others it gives NaN by itself. */
+    /* The softmax of +inf is NaN. At any other entry, the kernels already give that. */
     logit = logit == INFINITY ? NAN : logit;
 
-    const double log_mass = log(totals->mass);
-    const double odds = (record.max - logit) + log_mass; /* log(others / target) */
+    const double log_sum_exp = log(totals->sum_exp);
+    const double odds = (record.max - logit) + log_sum_exp; /* log(others / label) */
     if (odds > 0) {
         const double rest = log1p(exp(-odds));
         record.nll = odds + rest;
-        record.max_logprob = -(log_mass + rest);
+        record.max_logprob = -(log_sum_exp + rest);
         record.logsumexp = record.max - record.max_logprob;
     } else {
         record.nll = log1p(exp(odds));
@@ -78,7 +78,7 @@ sg_record sg_finish_record(const sg_job *job, const sg_totals *totals, double pr
     }
     if (job->entropy) {
         const double own = record.nll == INFINITY ? 0.0 : exp(-record.nll) * record.nll;
-        const double others = totals->moment + record.max_logprob * totals->mass;
+        const double others = totals->moment + record.max_logprob * totals->sum_exp;
         record.entropy = own - exp(record.max_logprob) * others;
     }
     return record;
@@ -102,26 +102,26 @@ void sg_report_token(const sg_job *job, sg_token token, const sg_totals *totals,
 sg_token_gradient sg_differentiate_token(const sg_job *job, sg_token token,
                                          const sg_record *record) {
     const sg_terms given = job->coefficients(job, token, record->logsumexp);
-    const double scale = job->problem.logit_scale;
+    const double scale = sg_scale_at(job, token.position);
     const double top = scale * exp(record->max_logprob);
     const double p = exp(-record->nll);
     /* What multiplies p in the gradient of every logit, apart from the nll's share. */
     const double shared = given.logsumexp + given.smooth * job->class_total;
 
-    double target = given.nll * expm1(-record->nll) + shared * p;
+    double label = given.nll * expm1(-record->nll) + shared * p;
     if (job->smooth) {
-        target -= given.smooth * sg_class_weight(job, token.label);
+        label -= given.smooth * sg_class_weight(job, token.label);
     }
     double constant = given.nll + shared;
     if (job->entropy) {
-        target += p > 0 ? given.entropy * p * (record->nll - record->entropy) : 0.0;
+        label += p > 0 ? given.entropy * p * (record->nll - record->entropy) : 0.0;
         constant -= given.entropy * (record->max_logprob + record->entropy);
     }
     return (sg_token_gradient){
         .constant = top * constant,
         .linear = -top * given.entropy,
         .smooth = scale * given.smooth,
-        .target = scale * record->slope * target,
+        .label = scale * record->slope * label,
         .total = scale * given.logsumexp,
     };
 }

@@ -1,16 +1,17 @@
 /* sg_forward, sg_backward and sg_forward_backward: jobs whose objective is the caller's arrays. */
 #include "ops/loss/job.h"
-#include "runtime/sizes.h"
 
 static const uint64_t SAVED_MAGIC = 0x3164657661736773U; /* "sgsaved1" */
 
 _Static_assert(sizeof(sg_saved) <= SG_SAVED_LEAST(0), "the header must fit its place");
 _Static_assert(sizeof(sg_record) == SG_SAVED_LEAST(1) - SG_SAVED_LEAST(0), "one record a token");
 
-typedef struct arrays {
+typedef struct request {
+    sg_call call;
+    sg_job job;
     sg_token_stats stats;
     sg_coefficients coefficients;
-} arrays;
+} request;
 
 static void put(double *array, int64_t position, double value) {
     if (array != NULL) {
@@ -23,7 +24,7 @@ static double get(const double *array, int64_t position) {
 }
 
 static void report(const sg_job *job, sg_token token, const sg_terms *values, int64_t argmax) {
-    const sg_token_stats *stats = &((const arrays *)job->objective)->stats;
+    const sg_token_stats *stats = &((const request *)job->objective)->stats;
     put(stats->nll, token.position, values->nll);
     put(stats->smooth, token.position, values->smooth);
     put(stats->logsumexp, token.position, values->logsumexp);
@@ -34,7 +35,7 @@ static void report(const sg_job *job, sg_token token, const sg_terms *values, in
 }
 
 static sg_terms coefficients(const sg_job *job, sg_token token, double logsumexp) {
-    const sg_coefficients *given = &((const arrays *)job->objective)->coefficients;
+    const sg_coefficients *given = &((const request *)job->objective)->coefficients;
     const double squared = get(given->logsumexp_squared, token.position);
     return (sg_terms){
         .nll = get(given->nll, token.position),
@@ -45,7 +46,7 @@ static sg_terms coefficients(const sg_job *job, sg_token token, double logsumexp
 }
 
 static sg_status want_stats(sg_job *job, const sg_token_stats *stats) {
-    sg_token_stats *own = &((arrays *)job->objective)->stats;
+    sg_token_stats *own = &((request *)job->objective)->stats;
     SG_TRY(sg_read_struct(job->call, "token_stats", stats, own, sizeof *own));
     job->forward = true;
     job->smooth |= own->smooth != NULL;
@@ -55,43 +56,15 @@ static sg_status want_stats(sg_job *job, const sg_token_stats *stats) {
 }
 
 static sg_status want_gradients(sg_job *job, const sg_coefficients *given) {
-    sg_coefficients *own = &((arrays *)job->objective)->coefficients;
+    sg_coefficients *own = &((request *)job->objective)->coefficients;
     SG_TRY(sg_read_struct(job->call, "coefficients", given, own, sizeof *own));
     job->smooth |= own->smooth != NULL;
     job->entropy |= own->entropy != NULL;
     return SG_OK;
 }
 
-static sg_status attach_saved(sg_job *job, const void *saved, int64_t size) {
-    const int64_t least = sg_add(SG_SAVED_LEAST(0), sg_mul(job->tokens, sizeof(sg_record)));
-    if (saved == NULL || (uintptr_t)saved % sizeof(double) != 0 || size < least) {
-        return SG_FAIL(job->call, SG_ERROR_VALUE,
-                       "saved must be 8-byte aligned and hold SG_SAVED_LEAST(tokens) = %lld bytes "
-                       "or more. saved_size is %lld.",
-                       (long long)least, (long long)size);
-    }
-    job->saved = (sg_saved *)saved;
-    job->saved_size = size;
-    return SG_OK;
-}
-
-/* The header fields that tie saved state to its problem. */
-static sg_saved describe(const sg_job *job) {
-    uint64_t hash = 0;
-    for (int64_t position = 0; position < job->tokens; position++) {
-        hash = (hash ^ (uint64_t)sg_label(job, position)) * 0x100000001B3U + 1;
-    }
-    return (sg_saved){.magic = SAVED_MAGIC,
-                      .backend = job->call->context.backend,
-                      .tokens = job->tokens,
-                      .live = job->live,
-                      .vocab = job->vocab,
-                      .hidden = job->hidden,
-                      .labels_hash = hash};
-}
-
 static sg_status check_saved(const sg_job *job) {
-    const sg_saved expected = describe(job);
+    const sg_saved expected = sg_describe_job(job, SAVED_MAGIC);
     if (memcmp(job->saved, &expected, offsetof(sg_saved, has_entropy)) != 0) {
         return SG_FAIL(job->call, SG_ERROR_VALUE,
                        "saved does not come from a successful sg_forward with these shapes, labels "
@@ -105,12 +78,12 @@ static sg_status check_saved(const sg_job *job) {
     return SG_OK;
 }
 
-static sg_status start(sg_job *job, sg_call *call, const sg_problem *problem,
-                       const sg_gradients *gradients, arrays *objective) {
-    SG_TRY(sg_start_job(job, call, problem, gradients));
-    job->objective = objective;
-    job->report = report;
-    job->coefficients = coefficients;
+static sg_status start(request *self, sg_context *context, const sg_problem *problem,
+                       const sg_gradients *gradients) {
+    SG_TRY(sg_start_job(&self->job, &self->call, context, problem, gradients));
+    self->job.objective = self;
+    self->job.report = report;
+    self->job.coefficients = coefficients;
     return SG_OK;
 }
 
@@ -129,80 +102,63 @@ static sg_status run_forward(sg_job *job) {
         }
     }
     if (job->saved != NULL) {
-        const sg_saved header = describe(job);
+        const sg_saved header = sg_describe_job(job, SAVED_MAGIC);
         memcpy(job->saved, &header, offsetof(sg_saved, has_entropy));
         job->saved->has_entropy = job->entropy;
     }
     return SG_OK;
 }
 
-static sg_status forward(sg_call *call, const sg_problem *problem, const sg_token_stats *stats,
-                         void *saved, int64_t saved_size) {
-    sg_job job;
-    arrays objective = {0};
-    SG_TRY(start(&job, call, problem, NULL, &objective));
-    SG_TRY(want_stats(&job, stats));
+static sg_status forward(sg_job *job, const sg_token_stats *stats, void *saved,
+                         int64_t saved_size) {
+    SG_TRY(want_stats(job, stats));
     if (saved != NULL) {
-        SG_TRY(attach_saved(&job, saved, saved_size));
+        SG_TRY(sg_attach_saved(job, saved, saved_size, SG_SAVED_LEAST(job->tokens)));
     }
-    return run_forward(&job);
+    return run_forward(job);
 }
 
-static sg_status backward(sg_call *call, const sg_problem *problem, const void *saved,
-                          int64_t saved_size, const sg_coefficients *given,
-                          const sg_gradients *gradients) {
-    sg_job job;
-    arrays objective = {0};
-    SG_TRY(start(&job, call, problem, gradients, &objective));
-    SG_TRY(want_gradients(&job, given));
-    if (saved != NULL || !call->context.dry_run) {
-        SG_TRY(attach_saved(&job, saved, saved_size));
+static sg_status backward(sg_job *job, const void *saved, int64_t saved_size,
+                          const sg_coefficients *given) {
+    SG_TRY(want_gradients(job, given));
+    if (saved != NULL || !job->call->context.dry_run) {
+        SG_TRY(sg_attach_saved(job, saved, saved_size, SG_SAVED_LEAST(job->tokens)));
     }
-    if (!call->context.dry_run) {
-        SG_TRY(check_saved(&job));
+    if (!job->call->context.dry_run) {
+        SG_TRY(check_saved(job));
     }
-    return job.backward ? sg_run_job(&job) : SG_OK;
+    return job->backward ? sg_run_job(job) : SG_OK;
 }
 
-static sg_status forward_backward(sg_call *call, const sg_problem *problem,
-                                  const sg_token_stats *stats, const sg_coefficients *given,
-                                  const sg_gradients *gradients) {
-    sg_job job;
-    arrays objective = {0};
-    SG_TRY(start(&job, call, problem, gradients, &objective));
-    SG_TRY(want_stats(&job, stats));
-    SG_TRY(want_gradients(&job, given));
-    return run_forward(&job);
+static sg_status forward_backward(sg_job *job, const sg_token_stats *stats,
+                                  const sg_coefficients *given) {
+    SG_TRY(want_stats(job, stats));
+    SG_TRY(want_gradients(job, given));
+    return run_forward(job);
 }
 
 sg_status sg_forward(const sg_problem *problem, const sg_token_stats *stats, void *saved,
                      int64_t saved_size, sg_context *context) {
-    sg_call call;
-    sg_status status = sg_call_begin(&call, context);
-    if (status == SG_OK) {
-        status = forward(&call, problem, stats, saved, saved_size);
-    }
-    return sg_call_end(&call, status);
+    request self = {0};
+    const sg_status status = start(&self, context, problem, NULL);
+    return sg_call_end(&self.call,
+                       status == SG_OK ? forward(&self.job, stats, saved, saved_size) : status);
 }
 
 sg_status sg_backward(const sg_problem *problem, const void *saved, int64_t saved_size,
-                      const sg_coefficients *coefficients, const sg_gradients *gradients,
+                      const sg_coefficients *given, const sg_gradients *gradients,
                       sg_context *context) {
-    sg_call call;
-    sg_status status = sg_call_begin(&call, context);
-    if (status == SG_OK) {
-        status = backward(&call, problem, saved, saved_size, coefficients, gradients);
-    }
-    return sg_call_end(&call, status);
+    request self = {0};
+    const sg_status status = start(&self, context, problem, gradients);
+    return sg_call_end(&self.call,
+                       status == SG_OK ? backward(&self.job, saved, saved_size, given) : status);
 }
 
 sg_status sg_forward_backward(const sg_problem *problem, const sg_token_stats *stats,
-                              const sg_coefficients *coefficients, const sg_gradients *gradients,
+                              const sg_coefficients *given, const sg_gradients *gradients,
                               sg_context *context) {
-    sg_call call;
-    sg_status status = sg_call_begin(&call, context);
-    if (status == SG_OK) {
-        status = forward_backward(&call, problem, stats, coefficients, gradients);
-    }
-    return sg_call_end(&call, status);
+    request self = {0};
+    const sg_status status = start(&self, context, problem, gradients);
+    return sg_call_end(&self.call,
+                       status == SG_OK ? forward_backward(&self.job, stats, given) : status);
 }

@@ -1,10 +1,8 @@
-/* One checked call of the LSTM, as both backends get it. */
+/* One call of the LSTM whose arguments have been checked. */
 #ifndef SG_OPS_LSTM_JOB_H
 #define SG_OPS_LSTM_JOB_H
 
 #include "runtime/tensor.h"
-
-enum { SG_LSTM_HEADER_BYTES = 64 };
 
 typedef struct sg_lstm_job {
     sg_call *call;
@@ -13,13 +11,19 @@ typedef struct sg_lstm_job {
     int64_t batch;
     int64_t inputs;
     int64_t hidden;
-    sg_tensor h; /* forward's outputs, or backward's upstream gradients; either may be absent */
+    /* [time, batch, hidden]: forward's outputs, or their gradients in backward. Each is optional.
+     */
+    sg_tensor h;
     sg_tensor c;
     sg_lstm_gradients gradients;
-    float *saved; /* after the header; NULL if forward keeps nothing */
+    float *saved; /* the saved state after its header; NULL if no backward will follow */
 } sg_lstm_job;
 
 sg_status sg_lstm_native_forward(const sg_lstm_job *job);
 sg_status sg_lstm_native_backward(const sg_lstm_job *job);
+
+/* Plain float64 loops, which share no arithmetic with the kernels. Backward saves nothing, and runs
+ * forward again. */
+sg_status sg_lstm_reference(const sg_lstm_job *job, bool backward);
 
 #endif

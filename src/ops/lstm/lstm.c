@@ -1,9 +1,13 @@
 /* sg_lstm_forward and sg_lstm_backward: their checks, and the choice of a backend. */
-#include "reference/lstm.h"
+#include "base/sizes.h"
 #include "ops/lstm/job.h"
-#include "runtime/sizes.h"
 
 static const int64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
+
+/* Saved state starts with this, so that backward can tell that it belongs to the same layer. */
+typedef struct header {
+    int64_t words[8];
+} header;
 
 /* A tensor that belongs to the layer, and the shape that it must have. */
 typedef struct part {
@@ -27,7 +31,7 @@ static sg_status check_part(const sg_lstm_job *job, part given, bool output, boo
     return output ? sg_check_writable(call, given.name, given.tensor) : SG_OK;
 }
 
-/* Of the layer's own tensors, or of their gradients. */
+/* Checks the layer's own tensors, or their gradients. */
 static sg_status check_parts(const sg_lstm_job *job, bool gradients) {
     const sg_lstm *in = &job->lstm;
     const sg_lstm_gradients *out = &job->gradients;
@@ -124,13 +128,9 @@ static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size) 
             "but saved_size is %lld.",
             (long long)needed, (long long)size);
     }
-    job->saved = (float *)((char *)saved + SG_LSTM_HEADER_BYTES);
+    job->saved = (float *)((char *)saved + sizeof(header));
     return SG_OK;
 }
-
-typedef struct header {
-    int64_t words[SG_LSTM_HEADER_BYTES / 8];
-} header;
 
 static header header_of(const sg_lstm_job *job) {
     return (header){{MAGIC, job->call->context.backend, job->time, job->batch, job->inputs,
@@ -146,7 +146,7 @@ static sg_status forward(sg_lstm_job *job, void *saved, int64_t saved_size) {
         SG_TRY(check_saved(job, saved, saved_size));
     }
     const sg_status status =
-        is_native(job) ? sg_lstm_native_forward(job) : sg_lstm_reference_forward(job);
+        is_native(job) ? sg_lstm_native_forward(job) : sg_lstm_reference(job, false);
     const bool ran = status == SG_OK || status == SG_ERROR_CANCELLED;
     if (saved != NULL && ran && !job->call->context.dry_run) {
         const header written = status == SG_OK ? header_of(job) : (header){{0}};
@@ -168,7 +168,7 @@ static sg_status backward(sg_lstm_job *job, const void *saved, int64_t saved_siz
                            "saved is not what sg_lstm_forward left for this layer and backend.");
         }
     }
-    return is_native(job) ? sg_lstm_native_backward(job) : sg_lstm_reference_backward(job);
+    return is_native(job) ? sg_lstm_native_backward(job) : sg_lstm_reference(job, true);
 }
 
 static sg_status begin(sg_lstm_job *job, const sg_lstm *lstm, const sg_tensor *h,

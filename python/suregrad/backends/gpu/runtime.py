@@ -13,16 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
-from suregrad.errors import BackendError
+from suregrad._core import torch_private
+from suregrad._core.errors import BackendError
 
 GROUP = 256
+KERNELS = (
+    *("summarize", "differentiate", "scale_rows"),
+    *("soft_moments", "soft_cross_entropy", "soft_divergence", "soft_gradient"),
+)
+_SOURCES = "dialects.h", "batches.h", "rows.cu", "soft.cu"
 Argument = Tensor | int | float | None
 
 
 def source(group: int = GROUP) -> str:
     folder = resources.files("suregrad.backends.gpu")
-    parts = ((folder / name).read_text(encoding="utf-8") for name in ("dialects.h", "rows.cu"))
+    parts = ((folder / name).read_text(encoding="utf-8") for name in _SOURCES)
     return "\n".join([f"#define SG_GROUP {group}", *parts])
 
 
@@ -85,7 +90,7 @@ def _kernels(device: torch.device) -> dict[str, ctypes.c_void_p]:
     )
     code, module = compiled([target])[0], ctypes.c_void_p()
     _drive("cuModuleLoadData", ctypes.byref(module), code)
-    kernels = {name: ctypes.c_void_p() for name in ("summarize", "differentiate")}
+    kernels = {name: ctypes.c_void_p() for name in KERNELS}
     for name, kernel in kernels.items():
         _drive("cuModuleGetFunction", ctypes.byref(kernel), module, name.encode())
     return kernels
@@ -116,3 +121,8 @@ def _launch(device: torch.device, name: str, groups: int, arguments: Sequence[Ar
 LAUNCHERS: dict[str, Callable[[torch.device, str, int, Sequence[Argument]], None]] = {
     "cuda": _launch
 }
+
+
+def launch(device: torch.device, name: str, groups: int, arguments: Sequence[Argument]) -> None:
+    """Runs a kernel on the current stream, with one work-group for each row."""
+    LAUNCHERS[device.type](device, name, groups, arguments)

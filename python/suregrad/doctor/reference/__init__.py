@@ -1,1 +1,9 @@
-"""Checks one call of an operation against float64 arithmetic in NumPy, outside torch."""
+"""Checks one call of an operation against float64 arithmetic in NumPy, outside torch.
+
+1. `operations.py` finds the operation's `Rule` (`rules.py`). Its formula is in `formulas/`, or is
+   put together from torch's decomposition of the operation (`decomposition.py`).
+2. If the tensors are large, `sampling.py` chooses some of their rows and columns.
+3. The formula runs on `Value`s (`values.py`): float64 arrays that carry an error bound through
+   every step, so that it gives the right result and its tolerance at once.
+4. `check.py` compares the kernel's result with that, and its shape and dtype with `meta.py`'s.
+"""

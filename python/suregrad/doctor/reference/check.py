@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
+from suregrad._core import torch_private
+from suregrad._core.text import first_line
 from suregrad.doctor import host
 from suregrad.doctor.reference import decomposition, meta, operations, sampling, values
 from suregrad.doctor.reference.rules import Arguments, Rule, Unverifiable, elementwise, written
-from suregrad.doctor.reference.sampling import Key, Labels, Picks, Split
+from suregrad.doctor.reference.sampling import Key, Sample, Split, TensorAxes
 from suregrad.doctor.reference.values import Stored, Value
-from suregrad.text import first_line
 
 # Elements read for the first call with given shapes and strides, and for each later one.
 _FIRST_BUDGET, _LATER_BUDGET = 1 << 20, 1 << 16
@@ -40,16 +40,16 @@ class Mismatch:
 
 @dataclass
 class Verdict:
-    compared: int = 0  # elements that the formula pins down
-    undetermined: int = 0  # those that may hold anything
+    compared: int = 0  # elements for which the formula gives a value and a finite tolerance
+    undetermined: int = 0  # elements for which any result is acceptable, as after an overflow
     mismatch: Mismatch | None = None
     unverifiable: str = ""
 
 
 class _Expected(NamedTuple):
     number: int
-    labels: Labels
-    picks: Picks
+    dims: TensorAxes
+    sample: Sample
     value: Value
 
 
@@ -64,7 +64,7 @@ def _precision(rule: Rule, tensors: Sequence[Tensor]) -> values.Precision:
 
 
 def _disagreement(actual: host.Array, expected: Value, dtype: torch.dtype) -> tuple[Any, Any]:
-    """Where the result is wrong, and where it could have been."""
+    """Two masks: the elements that are wrong, and those that the formula can judge at all."""
     value, error = expected.value, expected.error
     if not dtype.is_floating_point:
         certain = np.asarray(error == 0) & np.isfinite(value)
@@ -90,7 +90,7 @@ def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[
 
 
 def _compare(expected: _Expected, result: Tensor, stored: host.Array, verdict: Verdict) -> None:
-    actual = host.widen(sampling.select(stored, expected.labels, expected.picks), result.dtype)
+    actual = host.widen(sampling.select(stored, expected.dims, expected.sample), result.dtype)
     value = expected.value
     if value.ndim and value.shape != actual.shape:
         if value.value.size != actual.size:
@@ -105,7 +105,7 @@ def _compare(expected: _Expected, result: Tensor, stored: host.Array, verdict: V
         return
     gaps = np.nan_to_num(np.abs(actual.astype(float) - value.value), nan=np.inf)
     at = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), actual.shape)
-    whole = sampling.position_in_whole(at, result.shape, expected.labels, expected.picks)
+    whole = sampling.position_in_whole(at, result.shape, expected.dims, expected.sample)
     right, tolerance = float(value.value[at]), float(value.errors[at])
     name = f"argument {written(expected.number)}" if expected.number < 0 else "result"
     name += f" {expected.number}" if expected.number > 0 else ""
@@ -118,23 +118,24 @@ def _compare(expected: _Expected, result: Tensor, stored: host.Array, verdict: V
 
 
 class _Call:
-    """One formula's worth of a call: all of it, or one item of a foreach operation's lists."""
+    """What one formula checks: a whole call, or one item of a foreach operation's lists."""
 
     def __init__(self, rule: Rule, given: Arguments, budget: int, verdict: Verdict) -> None:
         self.rule, self.given = rule, given
-        self._budget, self._verdict = budget * rule.thrift, verdict
-        self.early: list[_Expected] | None = None
+        self._budget, self._verdict = budget * rule.speed, verdict
+        # Computed before the operation runs, if that will overwrite its arguments.
+        self.expected_before: list[_Expected] | None = None
 
     def _splits(self, results: Sequence[Any]) -> Sequence[Split]:
         if self.rule.fills:
-            labels = elementwise(Arguments(results[:1] or self.given.args[:1], {}))[0].results[0]
-            return [Split({}, {0: labels})]
+            dims = elementwise(Arguments(results[:1] or self.given.args[:1], {}))[0].results[0]
+            return [Split({}, {0: dims})]
         splits = self.rule.splits(self.given) if self.rule.splits else ()
         return splits or [Split({}, dict.fromkeys(_EVERY_RESULT, ()))]
 
     def _cost(self, split: Split, results: Sequence[Any]) -> sampling.Cost:
-        light = *self.rule.light, *split.light
-        read = [(key, x) for key, x in self.given.tensors() if key not in light]
+        barely_read = *self.rule.barely_read, *split.barely_read
+        read = [(key, x) for key, x in self.given.tensors() if key not in barely_read]
         shapes = [(x.shape, split.arguments.get(key, ())) for key, x in read]
         for number, result in enumerate(results):
             if isinstance(result, Tensor) and number in split.results:
@@ -150,27 +151,27 @@ class _Call:
         precision, fetch = _precision(self.rule, tensors), _Fetcher()
         for split in self._splits(results):
             cost = self._cost(split, results)
-            for picks in sampling.samples(cost, self._budget, generator):
-                size = cost.of({axis: len(at) for axis, at in picks.items()})
+            for sample in sampling.samples(cost, self._budget, generator):
+                size = cost.of({axis: len(at) for axis, at in sample.items()})
                 if size > _LARGEST_PIECE and not split.bounded:
                     raise Unverifiable("it is too large to check whole, and cannot be sampled")
                 with values.working_in(precision):
-                    found = self._evaluate(split, picks, fetch, results)
+                    found = self._evaluate(split, sample, fetch, results)
                 for number in found.keys() & split.results.keys():
-                    yield _Expected(number, split.results[number], picks, found[number])
+                    yield _Expected(number, split.results[number], sample, found[number])
 
     def _evaluate(
-        self, split: Split, picks: Picks, fetch: "_Fetcher", results: Sequence[Any]
+        self, split: Split, sample: Sample, fetch: "_Fetcher", results: Sequence[Any]
     ) -> dict[int, Value]:
         def argument(key: Key, tensor: Tensor) -> Value:
-            return fetch(tensor, split.arguments.get(key, ()), picks)
+            return fetch(tensor, split.arguments.get(key, ()), sample)
 
         args, kwargs = self.given.mapped(argument)
         positions = {
-            name: picks.get(axis, np.arange(axis.size)) for name, axis in split.positions.items()
+            name: sample.get(axis, np.arange(axis.size)) for name, axis in split.positions.items()
         }
         seen = [
-            fetch(x, split.results.get(number, ()), picks) if isinstance(x, Tensor) else None
+            fetch(x, split.results.get(number, ()), sample) if isinstance(x, Tensor) else None
             for number, x in enumerate(results if self.rule.sees_results else ())
         ]
         given = Arguments(args, {**kwargs, **positions})
@@ -178,7 +179,11 @@ class _Call:
 
     def finish(self, results: Sequence[Any], generator: np.random.Generator) -> None:
         stored: dict[int, host.Array] = {}
-        for each in self.expect(results, generator) if self.early is None else self.early:
+        for each in (
+            self.expect(results, generator)
+            if self.expected_before is None
+            else self.expected_before
+        ):
             number = each.number
             result = self.given.args[written(number)] if number < 0 else results[number]
             if isinstance(result, Tensor) and result.numel():
@@ -196,11 +201,11 @@ class _Fetcher:
     def __init__(self) -> None:
         self._fetched: dict[int, Stored] = {}
 
-    def __call__(self, tensor: Tensor, labels: Labels, picks: Picks) -> Value:
+    def __call__(self, tensor: Tensor, dims: TensorAxes, sample: Sample) -> Value:
         if id(tensor) not in self._fetched:
             self._fetched[id(tensor)] = Stored.of(tensor)
         whole = self._fetched[id(tensor)]
-        return whole.moved(lambda array: sampling.select(array, labels, picks)) if picks else whole
+        return whole.moved(lambda array: sampling.select(array, dims, sample)) if sample else whole
 
 
 def _kind(tensor: Tensor) -> str:
@@ -285,7 +290,7 @@ class Checker:
         in_place = overlap or rule.writes or (about.written and not outs)
         if in_place and not rule.sees_results:
             for call in calls:
-                call.early = list(call.expect(outs, self._generator))
+                call.expected_before = list(call.expect(outs, self._generator))
         return calls
 
     def _finish(self, operation: Any, calls: list[_Call], result: Any, verdict: Verdict) -> None:
@@ -308,7 +313,10 @@ class Checker:
                 return
 
     def _wrong_kind(self, key: Any, given: Arguments, result: Any) -> Mismatch | None:
-        """Only the first result is held to the meta kernel: the others are each device's own."""
+        """Compares the first result's shape and dtype with the meta kernel's.
+
+        The other results, such as saved statistics, differ from device to device.
+        """
         first = next(iter(operations.flat_results(result)), None)
         if not isinstance(first, Tensor) or not host.has_data(first):
             return None

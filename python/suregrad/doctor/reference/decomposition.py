@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
+from suregrad._core import torch_private
 from suregrad.doctor.reference import meta, operations
 from suregrad.doctor.reference.rules import Arguments, Rule, Unverifiable, elementwise
 from suregrad.doctor.reference.values import Stored, Value
@@ -82,7 +82,7 @@ class _Evaluator(torch_private.DispatchMode):
             return self.expand(operation, given)
         if about.written and any(args[0] is tensor for tensor in self._aliased):
             raise Unverifiable("its decomposition writes through a view")
-        result = meta.run(operation, given.mapped(lambda _, x: x if x.is_meta else meta.twin(x)))
+        result = meta.run(operation, given.mapped(lambda _, x: x if x.is_meta else meta.like(x)))
         tensors = operations.flat_results(result)
         values: Iterable[Value | None]
         if about.leaves_garbage:

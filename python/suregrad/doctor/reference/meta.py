@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suregrad import torch_private
+from suregrad._core import torch_private
 from suregrad.doctor.reference.rules import Arguments
 
 META = torch.device("meta")
@@ -23,7 +23,7 @@ def run(operation: Any, given: Arguments) -> Any:
     return operation(*given.args, **kwargs)
 
 
-def twin(tensor: Tensor) -> Tensor:
+def like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
@@ -42,7 +42,7 @@ def signature(argument: Any) -> Any:
 def first_result(operation: Any, given: Arguments) -> Tensor | None:
     """None where the data decides the shape, or torch has no meta kernel."""
     try:
-        result = run(operation, given.mapped(lambda key, tensor: twin(tensor)))
+        result = run(operation, given.mapped(lambda key, tensor: like(tensor)))
     except Exception:  # meta kernels raise whatever they like
         return None
     first = result[0] if isinstance(result, (list, tuple)) and result else result

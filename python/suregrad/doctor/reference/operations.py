@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from suregrad import torch_private
+from suregrad._core import torch_private
 from suregrad.doctor.reference import formulas  # noqa: F401 (fills RULES)
 from suregrad.doctor.reference.rules import RULES, Arguments, Rule
 from suregrad.doctor.reference.sampling import Key
@@ -24,7 +24,7 @@ class Description(NamedTuple):
     written: tuple[Key, ...]  # arguments that the schema marks as changed
     is_view: bool
     reshapes_in_place: bool
-    leaves_garbage: bool
+    leaves_garbage: bool  # it allocates memory without filling it
     random: bool
     communicates: bool
     per_tensor: bool  # the same operation on each tensor of some lists

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from suregrad.doctor.reference.sampling import Axis, Key, Labels, Split
+from suregrad.doctor.reference.sampling import Axis, Key, Split, TensorAxes
 from suregrad.doctor.reference.values import axes_of
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
@@ -59,13 +59,17 @@ class Rule:
 
     formula: Callable[..., Any]
     splits: Splitter | None = None  # None: it is checked whole, or not at all
-    sees_results: bool = False  # as the keyword `results`, for a choice that is the kernel's
+    sees_results: bool = (
+        False  # it takes the kernel's own `results`, to follow how ties were broken
+    )
     fills: bool = False  # the formula gives one number for the whole result
     knows_wanted: bool = False  # the keyword `wanted` holds the result numbers to compute
     writes: Sequence[int] = ()  # arguments that change, though the schema may not say so
-    light: Sequence[int] = ()  # arguments of which the formula reads little
+    barely_read: Sequence[int] = ()  # arguments of which the formula reads little
     product: str = ""  # "matmul", "conv" or "rnn": whose TF32 setting applies
-    thrift: int = 1  # elements that the formula reads in the time that others take for one
+    speed: int = (
+        1  # how many times faster than usual the formula is, and so how much more is sampled
+    )
 
 
 RULES: dict[str, Rule] = {}
@@ -92,11 +96,11 @@ def axes_for(shape: Sequence[int], whole: Sequence[int] = ()) -> list[Axis | Non
     return [None if dim in whole else Axis(size) for dim, size in enumerate(shape)]
 
 
-def alike(given: Arguments, labels: Labels, results: int = 2) -> list[Split]:
-    """Every tensor has the same axes."""
-    arguments = {key: labels for key, _ in given.tensors()}
+def alike(given: Arguments, dims: TensorAxes, results: int = 2) -> list[Split]:
+    """The split of an operation whose arguments and results all have these axes."""
+    arguments = {key: dims for key, _ in given.tensors()}
     numbers = [*range(results), *(written(key) for key in arguments if isinstance(key, int))]
-    return [Split(arguments, dict.fromkeys(numbers, labels))]
+    return [Split(arguments, dict.fromkeys(numbers, dims))]
 
 
 def elementwise(given: Arguments) -> list[Split]:
@@ -124,9 +128,9 @@ def reducing(position: int) -> Splitter:
 
     def splits(given: Arguments) -> list[Split]:
         x = given.args[0]
-        labels = axes_for(x.shape, axes_of(x, given.get(position, "dim")))
+        dims = axes_for(x.shape, axes_of(x, given.get(position, "dim")))
         keep = given.get(position + 1, "keepdim", False)
-        kept = labels if keep else [axis for axis in labels if axis is not None]
-        return [Split({0: labels}, {0: kept, 1: kept})]
+        kept = dims if keep else [axis for axis in dims if axis is not None]
+        return [Split({0: dims}, {0: kept, 1: kept})]
 
     return splits

@@ -20,7 +20,11 @@ _PIECE = 1 << 18  # elements that are held in float64 at once, which keeps them 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A dimension of size `size`, or of a multiple of it whose runs belong together."""
+    """An independent dimension, which several of a call's tensors may share.
+
+    A tensor's dimension may be a multiple of `size`. Each position then stands for several
+    neighbouring elements, as one key head stands for a group of query heads.
+    """
 
     size: int
 
@@ -28,37 +32,40 @@ class Axis:
         return self.size > 1 and length >= self.size
 
 
-Labels = Sequence[Axis | None]  # of a tensor's last dimensions
-Picks = dict[Axis, Array]  # an axis that is absent is taken whole
-Key = int | str
+TensorAxes = Sequence[Axis | None]  # one for each of a tensor's last dimensions; None is kept whole
+Sample = dict[Axis, Array]  # the chosen positions; an axis that is absent is taken whole
+Key = int | str  # an argument's position or keyword
 
 
 @dataclass(frozen=True)
 class Split:
-    """The axes of arguments and results. Only the results that it names are checked with it."""
+    """One way to sample a call: the axes of its arguments and of some of its results.
 
-    arguments: Mapping[Any, Labels]  # by Key
-    results: Mapping[int, Labels]
+    A backward operation has several, because each gradient is independent along other axes.
+    """
+
+    arguments: Mapping[Any, TensorAxes]  # by Key
+    results: Mapping[int, TensorAxes]
     # Temporaries that outweigh the arguments: their axes, and their elements at each position.
     work: Sequence[tuple[Sequence[Axis], int]] = ()
     # Axes whose positions the formula needs, by the name of its keyword.
     positions: dict[str, Axis] = field(default_factory=dict)
-    light: Sequence[int] = ()  # further arguments that the formula never holds in float64
+    barely_read: Sequence[int] = ()  # further arguments that the formula never holds in float64
     bounded: bool = False  # the formula limits its own time and memory
 
 
-def _aligned(labels: Labels, ndim: int) -> Labels:
-    return ([None] * ndim + list(labels))[len(labels) :]
+def _aligned(dims: TensorAxes, ndim: int) -> TensorAxes:
+    return ([None] * ndim + list(dims))[len(dims) :]
 
 
-def select(array: Array, labels: Labels, picks: Picks) -> Array:
-    if not picks:
+def select(array: Array, dims: TensorAxes, sample: Sample) -> Array:
+    if not sample:
         return array
     chosen = {}
-    for dim, axis in enumerate(_aligned(labels, array.ndim)):
-        if axis is not None and axis in picks and axis.spans(array.shape[dim]):
+    for dim, axis in enumerate(_aligned(dims, array.ndim)):
+        if axis is not None and axis in sample and axis.spans(array.shape[dim]):
             run = array.shape[dim] // axis.size
-            chosen[dim] = (picks[axis][:, None] * run + np.arange(run)).reshape(-1)
+            chosen[dim] = (sample[axis][:, None] * run + np.arange(run)).reshape(-1)
     ranges = {d: slice(at[0], at[-1] + 1) for d, at in chosen.items() if at[-1] - at[0] < len(at)}
     array = array[tuple(ranges.get(dim, slice(None)) for dim in range(array.ndim))]
     scattered = [dim for dim in chosen if dim not in ranges]
@@ -70,27 +77,27 @@ def select(array: Array, labels: Labels, picks: Picks) -> Array:
 
 
 def position_in_whole(
-    index: Sequence[Any], shape: Sequence[int], labels: Labels, picks: Picks
+    index: Sequence[Any], shape: Sequence[int], dims: TensorAxes, sample: Sample
 ) -> list[int]:
     whole = list(index)
-    for dim, axis in enumerate(_aligned(labels, len(shape))):
-        if axis is not None and axis in picks and axis.spans(shape[dim]):
+    for dim, axis in enumerate(_aligned(dims, len(shape))):
+        if axis is not None and axis in sample and axis.spans(shape[dim]):
             run = shape[dim] // axis.size
-            whole[dim] = picks[axis][index[dim] // run] * run + index[dim] % run
+            whole[dim] = sample[axis][index[dim] // run] * run + index[dim] % run
     return [int(place) for place in whole]
 
 
 class Cost:
     """The elements that a sample reads, as a function of how many positions each axis gives."""
 
-    def __init__(self, split: Split, shapes: Sequence[tuple[Sequence[int], Labels]]) -> None:
+    def __init__(self, split: Split, shapes: Sequence[tuple[Sequence[int], TensorAxes]]) -> None:
         self._terms = list(split.work)
-        for shape, labels in shapes:
-            pairs = zip(_aligned(labels, len(shape)), shape, strict=True)
+        for shape, dims in shapes:
+            pairs = zip(_aligned(dims, len(shape)), shape, strict=True)
             axes = [axis for axis, length in pairs if axis is not None and axis.spans(length)]
             self._terms.append((axes, math.prod(shape) // math.prod(axis.size for axis in axes)))
         listed = [*split.results.values(), *split.arguments.values()]
-        self.axes = list({a: None for labels in listed for a in labels if a and a.size > 1})
+        self.axes = list({a: None for dims in listed for a in dims if a and a.size > 1})
 
     def of(self, counts: dict[Axis, int]) -> int:
         return sum(
@@ -99,7 +106,10 @@ class Cost:
         )
 
     def most(self, axis: Axis, counts: dict[Axis, int], budget: int) -> int:
-        """What the axis shares with no other is paid anyway, so it may cost as much again."""
+        """The most positions of `axis` that fit the budget, given the other axes' counts.
+
+        Where the tensors without this axis use up the budget alone, it may take a quarter more.
+        """
         fixed = self.of({**counts, axis: 0})
         step = self.of({**counts, axis: 1}) - fixed
         return min(
@@ -108,6 +118,7 @@ class Cost:
 
 
 def _allot(cost: Cost, order: Sequence[Axis], budget: int) -> dict[Axis, int]:
+    """How many positions each axis gets: first two each, then a few, then the rest in `order`."""
     counts = dict.fromkeys(order, 1)
     for wanted, room in ((2, 16 * budget), (_FEW, 2 * budget), (math.inf, budget)):
         for axis in order:
@@ -123,15 +134,15 @@ def _pick(size: int, count: int, generator: np.random.Generator) -> Array:
     return np.sort(np.concatenate([ends, inner]))
 
 
-def _pieces(cost: Cost, picks: Picks) -> Iterator[Picks]:
-    counts = {axis: len(positions) for axis, positions in picks.items()}
-    axis = min(picks, key=lambda each: cost.of({**counts, each: 1}))
+def _pieces(cost: Cost, sample: Sample) -> Iterator[Sample]:
+    counts = {axis: len(positions) for axis, positions in sample.items()}
+    axis = min(sample, key=lambda each: cost.of({**counts, each: 1}))
     length = max(cost.most(axis, counts, max(_PIECE, 2 * cost.of({**counts, axis: 0}))), 1)
     for start in range(0, counts[axis], length):
-        yield {**picks, axis: picks[axis][start : start + length]}
+        yield {**sample, axis: sample[axis][start : start + length]}
 
 
-def samples(cost: Cost, budget: int, generator: np.random.Generator) -> Iterator[Picks]:
+def samples(cost: Cost, budget: int, generator: np.random.Generator) -> Iterator[Sample]:
     """Pieces that together read about `budget` elements, or everything if that is less."""
     whole, axes = cost.of({}), cost.axes
     if not axes or whole <= min(budget, _PIECE):

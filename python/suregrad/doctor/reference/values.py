@@ -59,7 +59,7 @@ def in_accumulators() -> contextlib.AbstractContextManager[None]:
 
 
 class Value:
-    """`error` is a number, or an array that broadcasts to `value`."""
+    """A float64 array and its absolute error: a number, or an array that broadcasts to it."""
 
     __array_ufunc__ = None
 
@@ -182,7 +182,7 @@ class Stored(Value):
 
 
 def lift(operand: Operand) -> Value:
-    """A kernel may round a Python number to its dtype, unless the number has few digits."""
+    """A number as a Value. It gets a rounding error, unless every float dtype holds it exactly."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, complex):
@@ -240,7 +240,11 @@ def joined(join: Callable[[list[Array]], Array], parts: Sequence[Value]) -> Valu
 
 
 def sum_unit(terms: int) -> float:
-    """Roundings add up at random, but in a long sum of like terms they lean one way."""
+    """The relative error allowed for a sum of this many terms.
+
+    Rounding errors grow with the square root of the count while they are random. In a very long sum
+    of similar terms they all go the same way, and grow with the count itself.
+    """
     now = precision()
     return now.unit + now.wide * max(math.sqrt(terms) / 8, terms / 8192)
 

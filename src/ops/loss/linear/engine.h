@@ -1,155 +1,108 @@
-/* The state of one fused linear loss, shared by the files of this folder. See plan.h for the terms.
+/* The state of one fused linear loss, which the files of this folder share. plan.h has the terms.
  *
- * Three products do the work, each on the same register tile:
- *   logits           weight rows, read where they lie, times hidden states packed with tokens in
- *                    the lanes
- *   input gradient   a cell of logit gradients, by token, times a packed tile of the weight
- *   weight gradient  the same cell, by entry, times hidden states packed with D in the lanes */
+ * Each tile takes up to three matrix products, where G is the gradient of its logits:
+ *
+ *   logits.T [entries, tokens]         = weight [entries, hidden] @ input.T      (tile.c)
+ *   input gradient [tokens, hidden]   += G [tokens, entries] @ weight            (gradients.c)
+ *   weight gradient [entries, hidden] += G.T @ input [tokens, hidden]            (gradients.c)
+ *
+ * G is 0 at each token's label. That one term is added separately, in float64. */
 #ifndef SG_OPS_LOSS_LINEAR_ENGINE_H
 #define SG_OPS_LOSS_LINEAR_ENGINE_H
 
 #include "ops/loss/linear/plan.h"
 #include "ops/loss/softmax.h"
-#include "ops/matmul/pack.h"
-#include "runtime/sizes.h"
+#include "ops/matmul/matmul.h"
 
-/* What turns a token's sums over the tiles into its gradients. */
+/* What is needed to finish one token's gradients, once G has been multiplied. */
 typedef struct sg_token_state {
-    double target;  /* the gradient of the target's product */
-    double total;   /* what the gradients of all its products add up to, without a softcap */
-    double factor;  /* multiplies the sums; online, they lack the token's coefficient */
-    double rounded; /* the sum of the values that the input gradient's product was given */
-    double exact;   /* and of those values before they were rounded; with a softcap */
-    float keep;     /* the share of the input gradient's sums that the next slab keeps */
+    double label;   /* the gradient of the label's raw logit */
+    double total;   /* what the gradients of all its raw logits should sum to, without a softcap */
+    double factor;  /* 1, except that an online G still has to be multiplied by this */
+    double rounded; /* the sum of its row of G, as that was rounded for the products */
+    double exact;   /* the same sum before rounding; with a softcap */
+    float rescale;  /* 1, except that online it shrinks the earlier sums to a new maximum */
 } sg_token_state;
-
-typedef struct sg_thread_scratch {
-    float *block;    /* the result of a product: SG_TILE by span */
-    char *operand;   /* a packed block of the weight */
-    int32_t *chains; /* one for each token of a block */
-} sg_thread_scratch;
 
 typedef struct sg_engine {
     const sg_job *job;
     const sg_kernels *kernels;
     sg_plan plan;
-    const sg_matmul *gradient_matmul;
-    sg_rows input;
-    sg_rows weight;
+    const sg_microkernel *gradient_microkernel; /* the plan's, or float32 if tokens are few */
+    const sg_matmul_scratch *scratch;
+    sg_rows weight; /* [vocab, hidden] */
+    sg_rows ones;   /* [chunk, 1]: stands for the input in the bias's gradient */
 
-    /* The chunk. Each array has one element a token. */
-    int64_t done;  /* live tokens in earlier chunks */
-    int64_t count; /* live tokens in this one */
-    sg_token *tokens;
-    int64_t *offsets; /* of its row of the input */
-    sg_totals *totals;
-    sg_record *records;
-    sg_token_state *states;
-    sg_strip_terms *terms; /* one a strip */
-    sg_panels by_token;    /* hidden states for the logits */
-    sg_panels by_column;   /* hidden states for the weight gradient */
-    char *ones;            /* a panel of ones, whose product is the bias gradient */
-    void *input_sums;      /* [parts, count, D] */
-    int64_t parts;
+    /* The current chunk. */
+    int64_t done;             /* live tokens in earlier chunks */
+    int64_t count;            /* live tokens in this one */
+    sg_token *tokens;         /* [count] */
+    sg_totals *totals;        /* [count] */
+    sg_record *records;       /* [count] */
+    sg_token_state *states;   /* [count] */
+    sg_gradient_terms *terms; /* [count / SG_LANES] */
+    sg_rows input;            /* [count, hidden], where they lie in the caller's tensor */
+    int64_t *offsets;         /* [count], for input.offsets */
+    sg_panels packed_input;   /* [count, hidden] */
+    sg_panels packed_input_t; /* [hidden, count] */
+    sg_panels packed_ones;    /* [task_tokens, 1], which every slice reads again */
+    sg_rows input_sums;       /* [splits * count, hidden], in float32 or float64 */
+    int64_t splits;
 
-    /* The slab and block. */
-    sg_strip_sums *sums; /* [tiles, strips] */
-    float *factors;      /* [tiles, block]: online, from a tile's maximum to the slab's */
-    char *cells;         /* [tiles, spans] */
-    float *weight_sums;  /* [head_sum_rows, D] */
-    float *bias_sums;    /* [head_sum_rows] */
+    /* The current tile. */
+    sg_softmax_sums *sums; /* [tile_ranges, block / SG_LANES] */
+    float *factors;        /* [tile_ranges, block]: online, exp(range's max - running max) */
+    char *logit_gradients; /* G: [tile_ranges, block / task_tokens, sg_task_gradient_bytes] */
+    float *weight_sums;    /* [head_sum_rows, hidden] */
+    float *bias_sums;      /* [head_sum_rows] */
 
-    /* The first kept_tiles tiles of logits: [tiles, kept_strips] strips. */
-    char *kept;
-    int64_t kept_tiles;
-    int64_t kept_strips;
-    int64_t kept_first_strip; /* the chunk's */
+    /* The logits of the vocabulary's first ranges, from forward. */
+    char *kept; /* [kept_ranges, kept_vectors, sg_kept_vector_bytes] */
+    int64_t kept_ranges;
+    int64_t kept_vectors;
+    int64_t kept_first_vector; /* where the current chunk starts */
     bool kept_exponentials;
-
-    sg_thread_scratch *scratch; /* one a thread */
 } sg_engine;
 
-/* One slab by one block. Tokens are counted within the chunk. */
-typedef struct sg_step {
+/* Functions that take a tile count ranges, entries and tokens from its start. */
+typedef struct sg_tile {
     const sg_engine *engine;
-    int64_t first_tile;
-    int64_t tiles;
-    int64_t first_token;
-    int64_t tokens;
-    int64_t spans;
-} sg_step;
-
-/* A task's share of a step. `tile` and `span` are counted within the step. */
-typedef struct sg_cell {
-    int64_t tile;
-    int64_t span;
     int64_t first_entry;
-    int64_t first_token;
-    int entries;
-    int tokens;
-} sg_cell;
+    int64_t first_token; /* in the chunk */
+    int64_t entries;
+    int64_t tokens;
+    sg_panels by_token; /* G [tokens, entries], as the left operand of a product */
+    sg_panels by_entry; /* G.T, likewise */
+} sg_tile;
 
-static inline sg_cell sg_cell_at(const sg_step *step, int64_t tile, int64_t span) {
-    const int span_tokens = step->engine->plan.span;
-    const int64_t entry = (step->first_tile + tile) * SG_TILE;
-    return (sg_cell){tile,
-                     span,
-                     entry,
-                     step->first_token + span * span_tokens,
-                     (int)sg_min(SG_TILE, step->engine->job->vocab - entry),
-                     (int)sg_min(span_tokens, step->tokens - span * span_tokens)};
+/* The sums of the SG_LANES tokens that include `token`. */
+static inline sg_softmax_sums *sg_sums_at(const sg_tile *tile, int64_t range, int64_t token) {
+    return tile->engine->sums + (range * tile->engine->plan.block + token) / SG_LANES;
 }
 
-/* Where a cell's values lie as operands of the gradient products. */
-static inline sg_strip_operands sg_cell_operands(const sg_step *step, const sg_cell *cell) {
-    const sg_engine *engine = step->engine;
-    const int span = engine->plan.span;
-    char *start = engine->cells + (cell->tile * step->spans + cell->span) * sg_cell_bytes(span);
-    const ptrdiff_t token_step = (ptrdiff_t)(span + SG_LANES) * SG_WORD;
-    if (engine->gradient_matmul->per_word == 1) {
-        return (sg_strip_operands){start, start, token_step, token_step};
-    }
-    return (sg_strip_operands){start, start + SG_TILE / 2 * token_step, token_step,
-                               (ptrdiff_t)(span / 2 + SG_LANES) * SG_WORD};
-}
-
-/* The sums of the strip that holds a token. */
-static inline sg_strip_sums *sg_sums_at(const sg_step *step, int64_t tile, int64_t token) {
-    const int64_t strips = step->engine->plan.block / SG_LANES;
-    return step->engine->sums + tile * strips + (token - step->first_token) / SG_LANES;
-}
-
-static inline float *sg_factors_at(const sg_step *step, int64_t tile, int64_t token) {
-    return step->engine->factors + tile * step->engine->plan.block + (token - step->first_token);
-}
-
-/* A block of the weight, for prefetching. Empty unless its rows are contiguous. */
-static inline sg_region sg_weight_region(const sg_engine *engine, sg_block block) {
-    const sg_rows *weight = &engine->weight;
-    const int64_t size = sg_dtype_size(weight->dtype);
-    return (sg_region){sg_row_address(weight, block.row, block.column), weight->row_stride * size,
-                       block.columns * size, weight->column_stride == 1 ? block.rows : 0};
-}
-
-static inline void sg_count_rounding(const sg_job *job, sg_token_state *state,
-                                     const sg_strip_sums *sums, int lane, double factor) {
-    state->rounded += factor * sums->rounded[lane];
-    if (job->problem.softcap != 0) {
-        state->exact += factor * sums->exact[lane];
+/* Adds one range to a token's `rounded` and `exact`. */
+static inline void sg_count_rounding(const sg_tile *tile, int64_t range, int64_t token,
+                                     double factor) {
+    const sg_softmax_sums *sums = sg_sums_at(tile, range, token);
+    sg_token_state *state = &tile->engine->states[tile->first_token + token];
+    state->rounded += factor * sums->rounded[token % SG_LANES];
+    if (tile->engine->job->problem.softcap != 0) {
+        state->exact += factor * sums->exact[token % SG_LANES];
     }
 }
 
-/* tokens.c: the work on a chunk that does not involve the vocabulary. */
+/* tokens.c: the work on a chunk that does not go through the vocabulary, in this order. */
 sg_status sg_start_chunk(sg_engine *engine, int64_t count);
 sg_status sg_finish_stats(const sg_engine *engine);
 void sg_find_token_gradients(const sg_engine *engine);
 sg_status sg_write_input_gradient(const sg_engine *engine);
 
-/* cells.c: fills a step's sums and, for the gradient products, its cells. */
-sg_status sg_summarize_logits(const sg_step *step);
-sg_status sg_differentiate_logits(const sg_step *step);
+/* tile.c: the first adds a tile to its tokens' totals, and online also writes G. The second writes
+ * G, from logits that were kept or that it computes again. */
+sg_status sg_summarize_tile(const sg_tile *tile);
+sg_status sg_differentiate_tile(const sg_tile *tile);
 
-/* gradients.c: multiplies a step's cells into the gradients. */
-sg_status sg_multiply_gradients(const sg_step *step);
+/* gradients.c: multiplies G into the gradients that are wanted. */
+sg_status sg_multiply_gradients(const sg_tile *tile);
 
 #endif

@@ -1,57 +1,56 @@
-/* The loops over chunks, slabs and blocks, and the memory that they work in. */
-#include "ops/loss/linear/linear.h"
-
+/* The fused linear loss: the loops over chunks and tiles, and the memory that they work in. */
 #include "ops/loss/linear/engine.h"
-#include "runtime/workspace.h"
 
 enum {
-    /* With fewer tokens, the errors of rounding logit gradients to bfloat16 do not average out, and
-     * reading the head takes longer than float32 arithmetic does. */
-    LEAST_BFLOAT16_TOKENS = 32,
-    /* Multiply-adds that are done sooner than a second thread wakes. */
-    LEAST_SHARED_WORK = 1 << 20,
+    /* With fewer tokens, the errors of rounding logit gradients to bfloat16 do not average out.
+     * float32 then costs nothing, because reading the head takes longer than the arithmetic. */
+    MIN_BFLOAT16_TOKENS = 32,
+    /* Fewer multiply-adds than this are done before a second thread would wake. */
+    MIN_THREADED_WORK = 1 << 20,
 };
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
 
 static void lay_out_chunk(sg_engine *engine, sg_workspace *workspace) {
     const sg_job *job = engine->job;
     const sg_plan *plan = &engine->plan;
     const int64_t chunk = plan->chunk;
-    const int64_t step_bytes = (int64_t)plan->matmul->panel * SG_WORD;
     engine->tokens = sg_workspace_take(workspace, chunk, sizeof(sg_token));
     engine->offsets = sg_workspace_take(workspace, chunk, sizeof(int64_t));
     engine->records = sg_workspace_take(workspace, chunk, sizeof(sg_record));
     engine->totals = sg_workspace_take(workspace, job->forward ? chunk : 0, sizeof(sg_totals));
-    engine->by_token.stride = sg_mul(sg_words(plan->matmul, job->hidden), step_bytes);
-    engine->by_token.data =
-        sg_workspace_take(workspace, chunk / plan->matmul->panel, engine->by_token.stride);
+    engine->packed_input_t = sg_take_panels(workspace, plan->microkernel, job->hidden, chunk);
     if (!job->backward) {
         return;
     }
     engine->states = sg_workspace_take(workspace, chunk, sizeof(sg_token_state));
-    engine->terms = sg_workspace_take(workspace, chunk / SG_LANES, sizeof(sg_strip_terms));
+    engine->terms = sg_workspace_take(workspace, chunk / SG_LANES, sizeof(sg_gradient_terms));
+    /* A chunk has room for at least 64 bfloat16 tokens, which also holds 31 float32 ones. */
     if (sg_present(&job->gradients.weight)) {
-        engine->by_column.stride = sg_mul(sg_words(plan->matmul, chunk), step_bytes);
-        engine->by_column.data = sg_workspace_take(
-            workspace, sg_ceil_div(job->hidden, plan->matmul->panel), engine->by_column.stride);
+        engine->packed_input = sg_take_panels(workspace, plan->microkernel, chunk, job->hidden);
     }
     if (sg_present(&job->gradients.bias)) {
-        engine->ones = sg_workspace_take(workspace, plan->span, step_bytes);
+        engine->packed_ones =
+            sg_take_panels(workspace, engine->kernels->float32, plan->task_tokens, 1);
+        engine->packed_ones.depth = plan->task_tokens;
     }
     if (sg_present(&job->gradients.input)) {
-        engine->input_sums = sg_workspace_take(workspace, sg_mul(plan->input_sum_rows, job->hidden),
-                                               plan->wide_input_sums ? 8 : 4);
+        const int dtype = plan->float64_input_sums ? SG_FLOAT64 : SG_FLOAT32;
+        void *sums = sg_workspace_take(workspace, sg_mul(plan->input_sum_rows, job->hidden),
+                                       sg_dtype_size(dtype));
+        engine->input_sums = sg_rows_at(engine->kernels, sums, dtype, job->hidden);
     }
 }
 
-static void lay_out_slab(sg_engine *engine, sg_workspace *workspace) {
+static void lay_out_tile(sg_engine *engine, sg_workspace *workspace) {
     const sg_job *job = engine->job;
     const sg_plan *plan = &engine->plan;
-    const int64_t tile_tokens = plan->slab_tiles * plan->block;
-    const int64_t cells = plan->slab_tiles * sg_ceil_div(plan->block, plan->span);
-    engine->sums = sg_workspace_take(workspace, tile_tokens / SG_LANES, sizeof(sg_strip_sums));
-    engine->factors = sg_workspace_take(workspace, plan->online ? tile_tokens : 0, sizeof(float));
-    engine->cells =
-        sg_workspace_take(workspace, job->backward ? cells : 0, sg_cell_bytes(plan->span));
+    const int64_t sums = plan->tile_ranges * plan->block;
+    const int64_t tasks = plan->tile_ranges * sg_ceil_div(plan->block, plan->task_tokens);
+    engine->sums = sg_workspace_take(workspace, sums / SG_LANES, sizeof(sg_softmax_sums));
+    engine->factors = sg_workspace_take(workspace, plan->online ? sums : 0, sizeof(float));
+    engine->logit_gradients = sg_workspace_take(workspace, job->backward ? tasks : 0,
+                                                sg_task_gradient_bytes(plan->task_tokens));
     engine->bias_sums = sg_workspace_take(workspace, plan->head_sum_rows, sizeof(float));
     if (sg_is_16_bit(job->gradients.weight.dtype)) {
         engine->weight_sums =
@@ -59,100 +58,109 @@ static void lay_out_slab(sg_engine *engine, sg_workspace *workspace) {
     }
 }
 
-/* Threads get what the rest of the call leaves of the memory bound. Some of the bound stays with
- * the caller: 6 of its 16 MiB, and room for a float32 copy of a 16-bit input gradient. */
+/* How many threads' scratch fits within the bound that suregrad.h promises, beside `used` bytes.
+ * Some of the bound is left for the caller: 6 of its 16 MiB, and room for a float32 copy of a
+ * 16-bit input's gradient. */
 static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thread_bytes) {
     const sg_job *job = engine->job;
     const int64_t elements = sg_mul(job->tokens, job->hidden);
-    if (sg_mul(elements, job->vocab) < LEAST_SHARED_WORK) {
+    if (sg_mul(elements, job->vocab) < MIN_THREADED_WORK) {
         return 1;
     }
     const int64_t budget = sg_min(job->call->context.memory_budget, SG_SIZE_LIMIT);
-    const int64_t token_bytes = sg_mul(elements, engine->plan.wide_input_sums ? 16 : 12);
+    const int64_t token_bytes = sg_mul(elements, engine->plan.float64_input_sums ? 16 : 12);
     const int64_t bound = sg_add(sg_add(budget, token_bytes), 10 * SG_MIB);
     const int64_t spare = bound - sg_add(used, engine->plan.kept_bytes);
     return (int)sg_clamp(sg_fitting(spare, thread_bytes), 1, job->call->threads);
 }
 
-static void lay_out(sg_engine *engine, sg_workspace *workspace) {
+static void lay_out(void *data, sg_workspace *workspace) {
+    sg_engine *engine = data;
     sg_call *call = engine->job->call;
     const sg_plan *plan = &engine->plan;
     lay_out_chunk(engine, workspace);
-    lay_out_slab(engine, workspace);
-
-    const int64_t block_bytes = (int64_t)SG_TILE * sg_max(plan->span, SG_WIDTH) * SG_WORD;
-    const int64_t operand_bytes =
-        (int64_t)SG_TILE * sg_max(plan->matmul->depth, SG_WIDTH) * SG_WORD;
-    call->threads =
-        affordable_threads(engine, workspace->used, block_bytes + operand_bytes + plan->block * 4);
-    engine->scratch = sg_workspace_take(workspace, call->threads, sizeof(sg_thread_scratch));
-    for (int thread = 0; thread < call->threads; thread++) {
-        sg_thread_scratch scratch;
-        scratch.block = sg_workspace_take(workspace, block_bytes, 1);
-        scratch.operand = sg_workspace_take(workspace, operand_bytes, 1);
-        scratch.chains = sg_workspace_take(workspace, plan->block, sizeof(int32_t));
-        if (engine->scratch != NULL) {
-            engine->scratch[thread] = scratch;
-        }
-    }
+    lay_out_tile(engine, workspace);
+    const int64_t sums = SG_RANGE * sg_max(plan->task_tokens, SG_TASK_COLUMNS);
+    const int64_t words = SG_RANGE * sg_max(plan->microkernel->max_steps, SG_TASK_COLUMNS);
+    call->threads = affordable_threads(engine, workspace->used, (sums + words) * SG_WORD);
+    engine->scratch = sg_take_matmul_scratch(workspace, call->threads, sums, words);
     if (engine->job->saved == NULL) {
         engine->kept = sg_workspace_take(workspace, plan->kept_bytes, 1);
     }
 }
 
-/* The size of the fewest equal pieces, none above `most`, that hold `count` tokens. */
-static int64_t even_share(int64_t count, int64_t most) {
-    return sg_round_up(sg_ceil_div(count, sg_ceil_div(count, most)), SG_PANEL_MULTIPLE);
-}
-
-/* Decides how many tiles are kept, or for a backward call, finds out. */
+/* Decides how many ranges of logits are kept. A backward call reads that from the saved state. */
 static void place_kept_logits(sg_engine *engine, int64_t chunk) {
     const sg_job *job = engine->job;
     sg_saved *saved = job->saved;
     const int64_t tokens = saved != NULL ? job->live : sg_min(chunk, job->live);
-    engine->kept_strips = sg_ceil_div(tokens, SG_LANES);
+    engine->kept_vectors = sg_ceil_div(tokens, SG_LANES);
     engine->kept_exponentials = saved == NULL || job->forward
-                                    ? sg_can_keep_exponentials(job, engine->gradient_matmul)
+                                    ? sg_can_keep_exponentials(job, engine->gradient_microkernel)
                                     : saved->kept_exponentials != 0;
-    const int64_t tile_bytes =
-        sg_mul(engine->kept_strips, sg_kept_strip_bytes(job, engine->kept_exponentials));
-    engine->kept_tiles =
-        sg_min(engine->plan.tiles, sg_fitting(engine->plan.kept_bytes, tile_bytes));
+    const int64_t range_bytes =
+        sg_mul(engine->kept_vectors, sg_kept_vector_bytes(job, engine->kept_exponentials));
+    engine->kept_ranges =
+        sg_min(engine->plan.ranges, sg_fitting(engine->plan.kept_bytes, range_bytes));
     if (saved == NULL) {
         return;
     }
     engine->kept = (char *)saved + SG_SAVED_LEAST(job->tokens);
     if (job->forward) {
-        saved->kept_tiles = engine->kept_tiles;
+        saved->kept = engine->kept_ranges;
         saved->kept_exponentials = engine->kept_exponentials;
     } else if (engine->kept_exponentials && engine->kernels->differentiate_kept == NULL) {
-        engine->kept_tiles = 0; /* forward ran on another kernel set */
+        engine->kept_ranges = 0; /* forward ran on a kernel set with bfloat16, and this has none */
     } else {
-        const int64_t held = sg_fitting(job->saved_size - SG_SAVED_LEAST(job->tokens), tile_bytes);
-        engine->kept_tiles = sg_min(saved->kept_tiles, held);
+        const int64_t held = sg_fitting(job->saved_size - SG_SAVED_LEAST(job->tokens), range_bytes);
+        engine->kept_ranges = sg_min(saved->kept, held);
     }
 }
 
-static sg_status forward_step(const sg_step *step) {
-    SG_TRY(sg_summarize_logits(step));
-    return step->engine->plan.online ? sg_multiply_gradients(step) : SG_OK;
+/* Describes engine->logit_gradients as the two left operands. Each task has a part of its own. */
+static void place_logit_gradients(sg_tile *tile) {
+    const sg_microkernel *microkernel = tile->engine->gradient_microkernel;
+    const int task_tokens = tile->engine->plan.task_tokens;
+    const ptrdiff_t task_bytes = sg_task_gradient_bytes(task_tokens);
+    const ptrdiff_t range_bytes = sg_ceil_div(tile->tokens, task_tokens) * task_bytes;
+    tile->by_token = (sg_panels){.data = tile->engine->logit_gradients,
+                                 .stride = SG_WORD,
+                                 .step = (ptrdiff_t)(task_tokens + SG_LANES) * SG_WORD,
+                                 .width = task_tokens,
+                                 .panel_stride = task_bytes,
+                                 .depth = SG_RANGE,
+                                 .depth_stride = range_bytes};
+    /* With one value a word, the same words serve both products. Pairs need a second copy. */
+    const int64_t first_copy = microkernel->per_word > 1 ? sg_words(microkernel, SG_RANGE) : 0;
+    tile->by_entry =
+        (sg_panels){.data = tile->by_token.data + first_copy * tile->by_token.step,
+                    .stride = (sg_words(microkernel, task_tokens) + SG_LANES) * SG_WORD,
+                    .step = SG_WORD,
+                    .width = SG_RANGE,
+                    .panel_stride = range_bytes,
+                    .depth = task_tokens,
+                    .depth_stride = task_bytes};
 }
 
-static sg_status backward_step(const sg_step *step) {
-    SG_TRY(sg_differentiate_logits(step));
-    return sg_multiply_gradients(step);
+/* ---- The loops ------------------------------------------------------------------------------- */
+
+/* The size that cuts `count` tokens into the fewest equal pieces of at most `most`. */
+static int64_t even_share(int64_t count, int64_t most) {
+    return sg_round_up(sg_ceil_div(count, sg_ceil_div(count, most)), SG_PANEL_MULTIPLE);
 }
 
-static sg_status sweep(const sg_engine *engine, sg_status (*run)(const sg_step *)) {
-    const sg_plan *plan = &engine->plan;
-    const int64_t block = even_share(engine->count, plan->block);
-    sg_step step = {.engine = engine};
-    for (; step.first_tile < plan->tiles; step.first_tile += plan->slab_tiles) {
-        step.tiles = sg_min(plan->slab_tiles, plan->tiles - step.first_tile);
-        for (step.first_token = 0; step.first_token < engine->count; step.first_token += block) {
-            step.tokens = sg_min(block, engine->count - step.first_token);
-            step.spans = sg_ceil_div(step.tokens, plan->span);
-            SG_TRY(run(&step));
+static sg_status for_each_tile(const sg_engine *engine, sg_status (*run)(const sg_tile *),
+                               bool with_gradients) {
+    const int64_t block = even_share(engine->count, engine->plan.block);
+    const int64_t entries = engine->plan.tile_ranges * SG_RANGE;
+    sg_tile tile = {.engine = engine};
+    for (; tile.first_entry < engine->job->vocab; tile.first_entry += entries) {
+        tile.entries = sg_min(entries, engine->job->vocab - tile.first_entry);
+        for (tile.first_token = 0; tile.first_token < engine->count; tile.first_token += block) {
+            tile.tokens = sg_min(block, engine->count - tile.first_token);
+            place_logit_gradients(&tile);
+            SG_TRY(run(&tile));
+            SG_TRY(with_gradients ? sg_multiply_gradients(&tile) : SG_OK);
         }
     }
     return SG_OK;
@@ -162,7 +170,7 @@ static sg_status run_chunk(sg_engine *engine, int64_t count) {
     const sg_job *job = engine->job;
     SG_TRY(sg_start_chunk(engine, count));
     if (job->forward) {
-        SG_TRY(sweep(engine, forward_step));
+        SG_TRY(for_each_tile(engine, sg_summarize_tile, engine->plan.online));
         SG_TRY(sg_finish_stats(engine));
     }
     if (!job->backward) {
@@ -170,33 +178,34 @@ static sg_status run_chunk(sg_engine *engine, int64_t count) {
     }
     sg_find_token_gradients(engine);
     if (!engine->plan.online) {
-        SG_TRY(sweep(engine, backward_step));
+        SG_TRY(for_each_tile(engine, sg_differentiate_tile, true));
     }
     return sg_present(&job->gradients.input) ? sg_write_input_gradient(engine) : SG_OK;
 }
 
-static void fill_ones(const sg_engine *engine) {
-    const uint32_t one = engine->gradient_matmul->per_word == 2 ? 0x3F803F80U : 0x3F800000U;
-    for (int word = 0; word < engine->plan.span * engine->plan.matmul->panel; word++) {
-        memcpy(engine->ones + (ptrdiff_t)word * SG_WORD, &one, SG_WORD);
-    }
-}
-
-static sg_status run(sg_engine *engine) {
+static sg_status run(void *data) {
+    static const float ONE = 1.0F;
+    sg_engine *engine = data;
     const sg_job *job = engine->job;
     const sg_problem *problem = &job->problem;
-    engine->gradient_matmul =
-        job->live < LEAST_BFLOAT16_TOKENS ? engine->kernels->float32 : engine->plan.matmul;
+    if (job->live == 0) {
+        return SG_OK;
+    }
+    engine->gradient_microkernel =
+        job->live < MIN_BFLOAT16_TOKENS ? engine->kernels->float32 : engine->plan.microkernel;
     engine->input = sg_rows_of(engine->kernels, &problem->input, (int)problem->round_to);
     engine->input.offsets = engine->offsets;
     engine->weight = sg_rows_of(engine->kernels, &problem->weight, (int)problem->round_to);
-    if (engine->ones != NULL) {
-        fill_ones(engine);
+    engine->ones = sg_rows_at(engine->kernels, (void *)&ONE, SG_FLOAT32, 0);
+    if (sg_present(&job->gradients.bias)) {
+        const sg_rect rect = {0, 0, (int)sg_min(engine->plan.task_tokens, job->live), 1};
+        sg_pack_right(engine->gradient_microkernel, &engine->ones, rect, &engine->packed_ones, 0,
+                      0);
     }
     const int64_t chunk = even_share(job->live, engine->plan.chunk);
     place_kept_logits(engine, chunk);
     for (; engine->done < job->live; engine->done += chunk) {
-        engine->kept_first_strip = job->saved != NULL ? engine->done / SG_LANES : 0;
+        engine->kept_first_vector = job->saved != NULL ? engine->done / SG_LANES : 0;
         SG_TRY(run_chunk(engine, sg_min(chunk, job->live - engine->done)));
     }
     return SG_OK;
@@ -205,20 +214,6 @@ static sg_status run(sg_engine *engine) {
 sg_status sg_run_linear(sg_job *job) {
     sg_call *call = job->call;
     sg_engine engine = {.job = job, .kernels = call->kernels, .plan = sg_plan_linear(job)};
-    call->context.least_budget = engine.plan.least_budget;
-    if (call->context.memory_budget < engine.plan.least_budget) {
-        return SG_FAIL(call, SG_ERROR_BUDGET,
-                       "memory_budget is %lld bytes, which is too small. The least that would do "
-                       "is %lld bytes.",
-                       (long long)call->context.memory_budget, (long long)engine.plan.least_budget);
-    }
-    sg_workspace workspace = {0};
-    lay_out(&engine, &workspace);
-    sg_status status = sg_workspace_acquire(call, &workspace);
-    if (workspace.base != NULL && job->live > 0) {
-        lay_out(&engine, &workspace);
-        status = run(&engine);
-    }
-    sg_workspace_release(&workspace);
-    return status;
+    SG_TRY(sg_check_budget(call, engine.plan.least_budget));
+    return sg_with_workspace(call, lay_out, run, &engine);
 }

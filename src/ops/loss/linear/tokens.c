@@ -1,43 +1,22 @@
-/* The start and the end of a chunk: packing its hidden states, and each token's own target term. */
+/* The start and the end of a chunk: packing its hidden states, and the terms of its labels. */
 #include <float.h>
 
 #include "ops/loss/linear/engine.h"
 #include "runtime/parallel.h"
 
-enum {
-    /* Tokens in a task of this file. */
-    GROUP = SG_LANES,
-    /* A step wants this many input gradient tasks, to keep threads evenly loaded. */
-    BEST_INPUT_TASKS = 24,
-};
+/* The input gradient's product should have this many tasks, to load the threads evenly. */
+enum { BEST_INPUT_TASKS = 24 };
 
-static int64_t group_end(const sg_engine *engine, int64_t group) {
-    return sg_min((group + 1) * GROUP, engine->count);
-}
-
-static sg_status for_each_group(const sg_engine *engine, sg_task task) {
-    return sg_parallel_for(engine->job->call, sg_ceil_div(engine->count, GROUP), task, engine);
-}
-
-static void pack_task(const void *data, int64_t group, int thread) {
-    (void)thread;
+static void pack_task(const void *data, sg_task task) {
     const sg_engine *engine = data;
-    const int64_t hidden = engine->job->hidden;
-    const int panel = engine->plan.matmul->panel;
-    const int64_t first = group * GROUP;
-    const int count = (int)(group_end(engine, group) - first);
-    if (engine->job->forward || engine->kept_tiles < engine->plan.tiles) {
-        sg_pack_right_transposed(engine->plan.matmul, &engine->input, first, count, hidden,
-                                 engine->by_token.data + first / panel * engine->by_token.stride +
-                                     first % panel * SG_WORD);
+    const sg_rect rect = {task.begin, 0, (int)(task.end - task.begin), (int)engine->job->hidden};
+    if (engine->job->forward || engine->kept_ranges < engine->plan.ranges) {
+        sg_pack_right_transposed(engine->plan.microkernel, &engine->input, rect,
+                                 &engine->packed_input_t);
     }
-    for (int64_t column = 0; engine->by_column.data != NULL && column < hidden;
-         column += SG_PIECE) {
-        sg_panels to = engine->by_column;
-        to.data +=
-            column / panel * to.stride + sg_words(engine->gradient_matmul, first) * panel * SG_WORD;
-        const sg_block block = {first, column, count, (int)sg_min(SG_PIECE, hidden - column)};
-        sg_pack_right(engine->gradient_matmul, &engine->input, block, to);
+    if (sg_present(&engine->job->gradients.weight)) {
+        sg_pack_right(engine->gradient_microkernel, &engine->input, rect, &engine->packed_input,
+                      task.begin, 0);
     }
 }
 
@@ -55,49 +34,27 @@ sg_status sg_start_chunk(sg_engine *engine, int64_t count) {
             engine->records[index] = sg_saved_records(job)[position];
         }
         if (job->backward) {
-            engine->states[index] = (sg_token_state){.keep = 1.0F};
+            engine->states[index] = (sg_token_state){.rescale = 1.0F};
         }
     }
     const int64_t tasks =
-        sg_ceil_div(count, engine->plan.span) * sg_ceil_div(job->hidden, SG_WIDTH);
-    engine->parts = sg_min(sg_min(sg_ceil_div(BEST_INPUT_TASKS, tasks), engine->plan.slab_tiles),
-                           engine->plan.input_sum_rows / count);
-    return for_each_group(engine, pack_task);
+        sg_ceil_div(count, engine->plan.task_tokens) * sg_ceil_div(job->hidden, SG_TASK_COLUMNS);
+    engine->splits = sg_min(sg_min(sg_ceil_div(BEST_INPUT_TASKS, tasks), engine->plan.tile_ranges),
+                            engine->plan.input_sum_rows / count);
+    return sg_parallel_for(engine->job->call, engine->count, SG_LANES, pack_task, engine);
 }
 
-/* In float64, because a confident token's loss has this number's absolute error as its relative
- * error. */
-static double target_product(const sg_engine *engine, int64_t token) {
-    const sg_problem *problem = &engine->job->problem;
-    const int64_t hidden = engine->job->hidden;
-    const int64_t label = engine->tokens[token].label;
-    double product = 0.0;
-    for (int64_t column = 0; column < hidden; column += SG_PIECE) {
-        float input[SG_PIECE];
-        float weight[SG_PIECE];
-        const int count = (int)sg_min(SG_PIECE, hidden - column);
-        product += engine->kernels->dot(
-            sg_read_piece(&engine->input, token, column, count, input),
-            sg_read_piece(&engine->weight, label, column, count, weight), count);
-    }
-    if (sg_present(&problem->bias)) {
-        product += sg_round_to(problem->round_to,
-                               sg_read_float(&problem->bias, label * problem->bias.strides[0]));
-    }
-    return product;
-}
-
-static void record_task(const void *data, int64_t group, int thread) {
-    (void)thread;
+static void record_task(const void *data, sg_task task) {
     const sg_engine *engine = data;
-    for (int64_t token = group * GROUP; token < group_end(engine, group); token++) {
-        engine->records[token] =
-            sg_finish_record(engine->job, &engine->totals[token], target_product(engine, token));
+    for (int64_t token = task.begin; token < task.end; token++) {
+        const sg_token own = engine->tokens[token];
+        const double raw = sg_precise_logit(engine->job, &engine->input, token, own.label);
+        engine->records[token] = sg_finish_record(engine->job, own, &engine->totals[token], raw);
     }
 }
 
 sg_status sg_finish_stats(const sg_engine *engine) {
-    SG_TRY(for_each_group(engine, record_task));
+    SG_TRY(sg_parallel_for(engine->job->call, engine->count, SG_LANES, record_task, engine));
     for (int64_t token = 0; token < engine->count; token++) {
         sg_report_token(engine->job, engine->tokens[token], &engine->totals[token],
                         &engine->records[token]);
@@ -107,9 +64,9 @@ sg_status sg_finish_stats(const sg_engine *engine) {
 
 void sg_find_token_gradients(const sg_engine *engine) {
     /* Lanes past the last token get gradients of exactly 0. */
-    memset(&engine->terms[(engine->count - 1) / SG_LANES], 0, sizeof(sg_strip_terms));
+    memset(&engine->terms[(engine->count - 1) / SG_LANES], 0, sizeof(sg_gradient_terms));
     for (int64_t token = 0; token < sg_round_up(engine->count, SG_LANES); token++) {
-        sg_strip_terms *terms = &engine->terms[token / SG_LANES];
+        sg_gradient_terms *terms = &engine->terms[token / SG_LANES];
         const int lane = (int)(token % SG_LANES);
         if (token >= engine->count) {
             terms->max[lane] = FLT_MAX;
@@ -120,64 +77,64 @@ void sg_find_token_gradients(const sg_engine *engine) {
             sg_differentiate_token(engine->job, engine->tokens[token], record);
         sg_set_terms(terms, lane, record, &gradient);
         sg_token_state *state = &engine->states[token];
-        state->target = gradient.target;
+        state->label = gradient.label;
         state->total = gradient.total;
         state->factor = engine->plan.online ? gradient.constant : 1.0;
     }
 }
 
-/* The target's coefficient takes up the rounding of all the others. What the weight's rows have in
- * common, such as a large offset of every logit, then cancels in the input's gradient as it should.
- */
-static double balanced_target(const sg_job *job, const sg_token_state *state) {
+/* The gradient at the label, adjusted so that a token's logit gradients have the right sum even
+ * after the others were rounded. Whatever the weight's rows have in common, such as a large offset
+ * of every logit, then cancels in the input's gradient as it should. */
+static double balanced_label_gradient(const sg_job *job, const sg_token_state *state) {
     if (job->problem.softcap != 0) {
-        return state->target + state->factor * (state->exact - state->rounded);
+        return state->label + state->factor * (state->exact - state->rounded);
     }
     return state->total - state->factor * state->rounded;
 }
 
-static void add_input_sums(const sg_engine *engine, sg_block piece, double factor, double *total) {
-    for (int64_t part = 0; part < engine->parts; part++) {
-        const int64_t start =
-            (part * engine->count + piece.row) * engine->job->hidden + piece.column;
-        if (!engine->plan.wide_input_sums) {
-            engine->kernels->add_scaled(total, (const float *)engine->input_sums + start, factor,
-                                        piece.columns);
+static void add_input_sums(const sg_engine *engine, int64_t token, int64_t column, int count,
+                           double *total) {
+    const double factor = engine->states[token].factor;
+    for (int64_t split = 0; split < engine->splits; split++) {
+        const void *sums =
+            sg_row_address(&engine->input_sums, split * engine->count + token, column);
+        if (!engine->plan.float64_input_sums) {
+            engine->kernels->add_scaled(total, sums, factor, count);
             continue;
         }
-        for (int index = 0; index < piece.columns; index++) {
-            total[index] += factor * ((const double *)engine->input_sums)[start + index];
+        for (int index = 0; index < count; index++) {
+            total[index] += factor * ((const double *)sums)[index];
         }
     }
 }
 
-static void input_gradient_task(const void *data, int64_t group, int thread) {
-    (void)thread;
+static void input_gradient_task(const void *data, sg_task task) {
     const sg_engine *engine = data;
     const sg_job *job = engine->job;
     int64_t offset;
     sg_rows gradient = sg_rows_of(engine->kernels, &job->gradients.input, SG_NONE);
     gradient.offsets = &offset;
-    for (int64_t token = group * GROUP; token < group_end(engine, group); token++) {
+    for (int64_t token = task.begin; token < task.end; token++) {
         const sg_token_state *state = &engine->states[token];
         offset = sg_row_offset(&job->gradients.input, engine->tokens[token].position);
-        for (int64_t column = 0; column < job->hidden; column += SG_PIECE) {
-            const int count = (int)sg_min(SG_PIECE, job->hidden - column);
-            double total[SG_PIECE];
-            float buffer[SG_PIECE];
+        for (int64_t column = 0; column < job->hidden; column += SG_ROW_BUFFER) {
+            const int count = (int)sg_min(SG_ROW_BUFFER, job->hidden - column);
+            double total[SG_ROW_BUFFER];
+            float buffer[SG_ROW_BUFFER];
             memset(total, 0, sizeof *total * (size_t)count);
-            add_input_sums(engine, (sg_block){token, column, 1, count}, state->factor, total);
+            add_input_sums(engine, token, column, count, total);
             const float *row =
-                sg_read_piece(&engine->weight, engine->tokens[token].label, column, count, buffer);
-            engine->kernels->add_scaled(total, row, balanced_target(job, state), count);
+                sg_read_row(&engine->weight, engine->tokens[token].label, column, count, buffer);
+            engine->kernels->add_scaled(total, row, balanced_label_gradient(job, state), count);
             for (int index = 0; index < count; index++) {
                 buffer[index] = (float)total[index];
             }
-            sg_write_piece(&gradient, 0, column, count, buffer);
+            sg_write_row(&gradient, 0, column, count, buffer);
         }
     }
 }
 
 sg_status sg_write_input_gradient(const sg_engine *engine) {
-    return for_each_group(engine, input_gradient_task);
+    return sg_parallel_for(engine->job->call, engine->count, SG_LANES, input_gradient_task, engine);
 }

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from suregrad import torch_private
+from suregrad._core import torch_private
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.elementwise import exp, log
 from suregrad.doctor.reference.formulas.reductions import softmax_parts
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, rule
-from suregrad.doctor.reference.sampling import Axis, Key, Labels, Split
+from suregrad.doctor.reference.sampling import Axis, Key, Split, TensorAxes
 from suregrad.doctor.reference.values import (
     Value,
     in_accumulators,
@@ -29,7 +29,7 @@ _SYNONYMS = {"attn_bias": "attn_mask", "grad_out_": "grad_out"}
 _ROUGH_EXPONENTIAL = 2.0**-12
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     """The arguments by name, and the positions of the queries and keys that were taken."""
 
     given: dict[str, Any]
@@ -58,18 +58,18 @@ class _Sample(NamedTuple):
 
 
 def _probabilities(p: Value) -> Value:
-    """They are rounded for the next product. A row that is masked throughout may hold any."""
+    """Kernels round the probabilities for the next product. A fully masked row may hold any."""
     value = np.nan_to_num(p.value, nan=0.0, posinf=1.0)
     return rounded(value, np.fmin(p.error, np.maximum(value, 1.0)))
 
 
-def _forward(sample: _Sample, wanted: Collection[int]) -> dict[int, Value]:
+def forward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
     with in_accumulators():
         scores = sample.scores()
-        shifted, terms, mass = softmax_parts(scores, -1)
+        shifted, terms, sum_exp = softmax_parts(scores, -1)
         top = scores.value.max(-1)
-        logsumexp = log(mass)[..., 0] + Value(top, np.where(np.isfinite(top), 0.0, np.inf))
-        p = terms / mass
+        logsumexp = log(sum_exp)[..., 0] + Value(top, np.where(np.isfinite(top), 0.0, np.inf))
+        p = terms / sum_exp
     output = _probabilities(p) @ sample.per_query_head("value")
     output = output.loosened(np.where(np.isfinite(shifted.value.max(-1, keepdims=True)), 0, np.inf))
     if precision().unit > precision().wide:
@@ -77,10 +77,12 @@ def _forward(sample: _Sample, wanted: Collection[int]) -> dict[int, Value]:
     return {0: output, 1: rounded(logsumexp.value, logsumexp.error)}
 
 
-def _backward(sample: _Sample, wanted: Collection[int]) -> dict[int, Value]:
+def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
     given = sample.given
     upstream, query = given["grad_out"], given["query"]
-    logsumexp = given["logsumexp"].reshape(*query.shape[:2], -1)[:, :, sample.rows, None]
+    logsumexp = given.get("row_logsumexp")  # or else torch's own, which may be padded
+    if logsumexp is None:
+        logsumexp = given["logsumexp"].reshape(*query.shape[:2], -1)[:, :, sample.rows, None]
     with in_accumulators():
         scores = sample.scores()
         p = where(scores.value == -np.inf, 0.0, exp(scores - logsumexp))
@@ -94,7 +96,7 @@ def _backward(sample: _Sample, wanted: Collection[int]) -> dict[int, Value]:
     return {n: total(x.reshape(x.shape[0], heads, -1, *x.shape[2:]), 2) for n, x in found.items()}
 
 
-def _register(name: str, backward: bool) -> None:
+def _register(name: str, is_backward: bool) -> None:
     schema = torch_private.schema(getattr(torch.ops.aten, name).default)
     names = [_SYNONYMS.get(each.name, each.name) for each in schema.arguments]
 
@@ -113,29 +115,29 @@ def _register(name: str, backward: bool) -> None:
         def split(row: Axis | None, column: Axis | None, results: Sequence[int]) -> Split:
             sampled = row or column
             assert sampled is not None
-            labels: dict[str, Labels] = {"attn_mask": [batch, heads, row, column]}
-            labels.update(dict.fromkeys(("query", "grad_out", "out"), (batch, heads, row, None)))
-            labels.update(dict.fromkeys(("key", "value"), (batch, heads, column, None)))
-            if backward:
-                labels["logsumexp"] = [batch, heads, *[None] * (given["logsumexp"].ndim - 2)]
-            keys: dict[Key, Labels] = {names.index(n): x for n, x in labels.items() if n in names}
+            axes: dict[str, TensorAxes] = {"attn_mask": [batch, heads, row, column]}
+            axes.update(dict.fromkeys(("query", "grad_out", "out"), (batch, heads, row, None)))
+            axes.update(dict.fromkeys(("key", "value"), (batch, heads, column, None)))
+            if is_backward:
+                axes["logsumexp"] = [batch, heads, *[None] * (given["logsumexp"].ndim - 2)]
+            keys: dict[Key, TensorAxes] = {names.index(n): x for n, x in axes.items() if n in names}
             numbered = {number: [batch, heads, sampled, None] for number in results}
-            if not backward and "flash" in name:  # the others pad it
+            if not is_backward and "flash" in name:  # the others pad it
                 numbered[1] = [batch, heads, sampled]
             work = [((batch, heads, sampled), group * (columns if row else rows).size)]
-            return Split({**keys, **labels}, numbered, work, {"rows": rows, "columns": columns})
+            return Split({**keys, **axes}, numbered, work, {"rows": rows, "columns": columns})
 
         queries = split(rows, None, [0])
-        return [queries, split(None, columns, [1, 2])] if backward else [queries]
+        return [queries, split(None, columns, [1, 2])] if is_backward else [queries]
 
     def formula(*args: Any, rows: Array, columns: Array, wanted: Any, **kwargs: Any) -> Any:
-        sample = _Sample(by_name(args, kwargs), rows, columns)
-        return (_backward if backward else _forward)(sample, wanted)
+        sample = Sample(by_name(args, kwargs), rows, columns)
+        return (backward if is_backward else forward)(sample, wanted)
 
-    rule(f"{name}.", splits, knows_wanted=True, product="matmul", thrift=8)(formula)
+    rule(f"{name}.", splits, knows_wanted=True, product="matmul", speed=8)(formula)
 
 
 for _kernel in _KERNELS:
     for _suffix in ("", "_backward"):
         if hasattr(torch.ops.aten, _name := f"_scaled_dot_product_{_kernel}{_suffix}"):
-            _register(_name, backward=bool(_suffix))
+            _register(_name, is_backward=bool(_suffix))

@@ -11,7 +11,7 @@ import numpy as np
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.indexing import scattered
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
-from suregrad.doctor.reference.sampling import Axis, Labels, Split
+from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
 from suregrad.doctor.reference.values import Value, accumulated, contract, precision, total
 
 
@@ -98,44 +98,48 @@ def _windows(x: Any, weight: Any, options: Sequence[Any]) -> _Windows:
 
 
 class _Channels(NamedTuple):
-    """Labels for a convolution's tensors, where `into` and `out` are channel axes or None."""
+    """TensorAxes for a convolution's tensors, where `into` and `out` are channel axes or None."""
 
     dims: int
     transposed: bool
     grouped: bool
 
-    def data(self, batch: Axis | None, channel: Axis | None) -> Labels:
+    def data(self, batch: Axis | None, channel: Axis | None) -> TensorAxes:
         return [batch, channel, *[None] * self.dims]
 
-    def weight(self, into: Axis | None, out: Axis | None) -> Labels:
+    def weight(self, into: Axis | None, out: Axis | None) -> TensorAxes:
         pair = (into, None) if self.grouped else (into, out) if self.transposed else (out, into)
         return [*pair, *[None] * self.dims]
 
 
 def _conv_axes(x: Any, weight: Any, transposed: bool, groups: int) -> tuple[Any, ...]:
-    labels = _Channels(weight.ndim - 2, transposed, groups > 1)
+    channels = _Channels(weight.ndim - 2, transposed, groups > 1)
     if groups > 1:
         group = Axis(groups)
-        return labels, Axis(x.shape[0]), group, group, group
-    return labels, Axis(x.shape[0]), Axis(x.shape[1]), Axis(weight.shape[int(transposed)]), None
+        return channels, Axis(x.shape[0]), group, group, group
+    return channels, Axis(x.shape[0]), Axis(x.shape[1]), Axis(weight.shape[int(transposed)]), None
 
 
 def _forward_axes(given: Arguments) -> list[Split]:
     x, weight = given.args[:2]
-    labels, batch, _, out, group = _conv_axes(x, weight, given.args[6], given.args[8])
-    arguments: Any = {0: labels.data(batch, group), 1: labels.weight(group, out), 2: [out]}
-    return [Split(arguments, {0: labels.data(batch, out)})]
+    channels, batch, _, out, group = _conv_axes(x, weight, given.args[6], given.args[8])
+    arguments: Any = {0: channels.data(batch, group), 1: channels.weight(group, out), 2: [out]}
+    return [Split(arguments, {0: channels.data(batch, out)})]
 
 
 def _backward_axes(given: Arguments) -> list[Split]:
     x, weight = given.args[1:3]
-    labels, batch, into, out, group = _conv_axes(x, weight, given.args[7], given.args[9])
+    channels, batch, into, out, group = _conv_axes(x, weight, given.args[7], given.args[9])
     to_input: Any = [
-        labels.data(batch, group),
-        labels.data(batch, into),
-        labels.weight(into, group),
+        channels.data(batch, group),
+        channels.data(batch, into),
+        channels.weight(into, group),
     ]
-    to_weight: Any = [labels.data(None, out), labels.data(None, into), labels.weight(into, out)]
+    to_weight: Any = [
+        channels.data(None, out),
+        channels.data(None, into),
+        channels.weight(into, out),
+    ]
     return [
         Split(dict(enumerate(to_input)), {0: to_input[1]}),
         Split(dict(enumerate(to_weight)), {1: to_weight[2], 2: [out]}),
@@ -177,8 +181,8 @@ def _convolution_backward(
 
 def _planes(dims: int) -> Splitter:
     def splits(given: Arguments) -> list[Split]:
-        labels = [*axes_for(given.args[0].shape[:-dims]), *[None] * dims]
-        return [Split({key: labels for key, _ in given.tensors()}, {0: labels, 1: labels})]
+        axes = [*axes_for(given.args[0].shape[:-dims]), *[None] * dims]
+        return [Split({key: axes for key, _ in given.tensors()}, {0: axes, 1: axes})]
 
     return splits
 

@@ -293,7 +293,7 @@ def _copy(x: Value, dtype: torch.dtype | None = None, **placement: Any) -> Value
     return converted(x, dtype)
 
 
-@rule("copy", elementwise, light=(0,))
+@rule("copy", elementwise, barely_read=(0,))
 def _copy_into(x: Value, source: Value, non_blocking: bool = False) -> Value:
     dtype = getattr(x, "dtype", torch.float32 if x.is_float else None)
     return converted(lift(source), dtype)

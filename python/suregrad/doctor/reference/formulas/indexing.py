@@ -60,11 +60,11 @@ def scattered(base: Value, targets: Array, source: Value, accumulate: bool) -> V
 def _trailing_axes(given: Arguments) -> list[Split]:
     x, indices = given.args[:2]
     masks = [each.ndim if each is not None and each.element_size() == 1 else 1 for each in indices]
-    labels = axes_for(x.shape[sum(masks) :])
-    return [Split({0: labels, 2: labels}, {0: labels})]
+    axes = axes_for(x.shape[sum(masks) :])
+    return [Split({0: axes, 2: axes}, {0: axes})]
 
 
-@rule("index.Tensor _unsafe_index", _trailing_axes, light=(0,))
+@rule("index.Tensor _unsafe_index", _trailing_axes, barely_read=(0,))
 def _take(x: Value, indices: Sequence[Value | None]) -> Value:
     return x[_index(indices)]
 
@@ -79,13 +79,13 @@ def _put(
 def _beside(*tensors: int) -> Callable[[Arguments], list[Split]]:
     def splits(given: Arguments) -> list[Split]:
         x, dim = given.args[:2]
-        labels = axes_for(x.shape, [dim % max(x.ndim, 1)])
-        return [Split(dict.fromkeys(tensors, labels), {0: labels})]
+        axes = axes_for(x.shape, [dim % max(x.ndim, 1)])
+        return [Split(dict.fromkeys(tensors, axes), {0: axes})]
 
     return splits
 
 
-@rule("index_select", _beside(0), light=(0,))
+@rule("index_select", _beside(0), barely_read=(0,))
 def _index_select(x: Value, dim: int, index: Value) -> Value:
     return x.moved(lambda array: np.take(np.atleast_1d(array), index.value.ravel(), dim))
 
@@ -104,7 +104,7 @@ def _gathered(array: Array, dim: int, index: Array) -> Array:
     return np.take_along_axis(array[tuple(bounds)], index, dim)
 
 
-@rule("gather", along(1), light=(0,))
+@rule("gather", along(1), barely_read=(0,))
 def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     return x.moved(lambda array: _gathered(array, dim, index.value))
 
@@ -129,7 +129,7 @@ def _embedding_axes(given: Arguments) -> list[Split]:
     return [Split({1: tokens}, {0: [*tokens, None]})]
 
 
-@rule("embedding", _embedding_axes, light=(0,))
+@rule("embedding", _embedding_axes, barely_read=(0,))
 def _embedding(weight: Value, indices: Value, *options: Any) -> Value:
     return weight[indices.value]
 
@@ -139,7 +139,7 @@ def _embedding_backward_axes(given: Arguments) -> list[Split]:
     return [Split({0: [width]}, {0: [rows, width]}, positions={"rows": rows})]
 
 
-@rule("embedding_dense_backward", _embedding_backward_axes, thrift=4)
+@rule("embedding_dense_backward", _embedding_backward_axes, speed=4)
 def _embedding_backward(
     upstream: Value, indices: Value, count: int, padding: int, by_frequency: bool, *, rows: Array
 ) -> Value:

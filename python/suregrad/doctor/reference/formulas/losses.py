@@ -25,7 +25,7 @@ def _cascade(x: Value) -> Value:
     return total(x).loosened(precision().unit * levels / 4 * np.abs(x.value).sum())
 
 
-@rule("nll_loss_forward nll_loss2d_forward", light=(0,))
+@rule("nll_loss_forward nll_loss2d_forward", barely_read=(0,))
 def _nll_loss(x: Value, target: Value, weight: Any, reduction: int, ignore_index: int) -> Any:
     if x.ndim == 1:
         x, target = x[None], target.reshape(1)
@@ -34,8 +34,8 @@ def _nll_loss(x: Value, target: Value, weight: Any, reduction: int, ignore_index
     losses = where(live, -picked * weights, 0.0)
     if reduction == _NONE:
         return losses
-    mass = _cascade(weights)
-    return _cascade(losses) / mass if reduction == _MEAN else _cascade(losses), mass
+    total_weight = _cascade(weights)
+    return _cascade(losses) / total_weight if reduction == _MEAN else _cascade(losses), total_weight
 
 
 def _backward_axes(given: Arguments) -> list[Split]:
@@ -47,16 +47,18 @@ def _backward_axes(given: Arguments) -> list[Split]:
     return [Split({0: tokens, 2: tokens}, {0: [tokens[0], None, *tokens[1:]]})]
 
 
-@rule("nll_loss_backward nll_loss2d_backward", _backward_axes, light=(1,), thrift=16)
+@rule("nll_loss_backward nll_loss2d_backward", _backward_axes, barely_read=(1,), speed=16)
 def _nll_loss_backward(
     upstream: Value, x: Value, target: Value, weight: Any, reduction: int, *rest: Any
 ) -> Value:
-    ignore_index, mass = rest
+    ignore_index, total_weight = rest
     classes = x.shape[min(1, x.ndim - 1)]
     if x.ndim == 1:
         upstream, target = upstream.reshape(1), target.reshape(1)
     live, labels, weights = _weights(target, weight, ignore_index)
-    slopes = where(live, -(upstream / mass if reduction == _MEAN else upstream) * weights, 0.0)
+    slopes = where(
+        live, -(upstream / total_weight if reduction == _MEAN else upstream) * weights, 0.0
+    )
 
     def spread(array: Array) -> Array:
         result = np.zeros((labels.shape[0], classes, *labels.shape[1:]))

@@ -20,7 +20,7 @@ def _constant(value: Operand, dtype: Any = None, **placement: Any) -> Value:
 
 
 def _fill(names: str, formula: Any) -> None:
-    rule(names, fills=True, light=(0,))(formula)
+    rule(names, fills=True, barely_read=(0,))(formula)
 
 
 _fill("zeros zeros_like new_zeros zero", lambda *given, **placement: Value(0))
@@ -47,9 +47,9 @@ def _cat(parts: Sequence[Value], dim: int = 0) -> Value:
 
 
 def _with_new_dimension(source: Any, dim: int) -> list[Split]:
-    labels = axes_for(source.shape)
+    axes = axes_for(source.shape)
     dim %= source.ndim + 1
-    return [Split({0: labels}, {0: [*labels[:dim], None, *labels[dim:]]})]
+    return [Split({0: axes}, {0: [*axes[:dim], None, *axes[dim:]]})]
 
 
 @rule("stack", lambda given: _with_new_dimension(given.args[0][0], given.get(1, "dim", 0)))
@@ -99,8 +99,8 @@ def _select_scatter(x: Value, source: Value, dim: int, index: int) -> Value:
 def _unpadded(given: Arguments) -> list[Split]:
     x, pad = given.args[:2]
     padded = [x.ndim - 1 - place // 2 for place, width in enumerate(pad) if width]
-    labels = axes_for(x.shape, padded)
-    return [Split({0: labels}, {0: labels})]
+    axes = axes_for(x.shape, padded)
+    return [Split({0: axes}, {0: axes})]
 
 
 @rule("constant_pad_nd", _unpadded)
@@ -115,8 +115,8 @@ def _pad(x: Value, pad: Sequence[int], value: float = 0) -> Value:
 
 
 def _matrices(given: Arguments) -> list[Split]:
-    labels = [*axes_for(given.args[0].shape[:-2]), None, None]
-    return [Split({0: labels}, {0: labels})]
+    axes = [*axes_for(given.args[0].shape[:-2]), None, None]
+    return [Split({0: axes}, {0: axes})]
 
 
 rule("tril", _matrices)(lambda x, diagonal=0: x.moved(lambda array: np.tril(array, diagonal)))

@@ -10,7 +10,7 @@ import torch
 from suregrad.doctor.reference.formulas.elementwise import lerp, rsqrt
 from suregrad.doctor.reference.formulas.reductions import moments
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule, written
-from suregrad.doctor.reference.sampling import Axis, Labels, Split
+from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
 from suregrad.doctor.reference.values import Value, accumulated, count, mean, precision, total
 
 
@@ -35,7 +35,7 @@ def _over_rows(x: Value, dims: int) -> Value:
     return accumulated(lambda array: array.sum(tuple(range(array.ndim - dims))), x)
 
 
-def _row_axes(x: Any, shape: Sequence[int]) -> Labels:
+def _row_axes(x: Any, shape: Sequence[int]) -> TensorAxes:
     return axes_for(x.shape, range(x.ndim - len(shape), x.ndim))
 
 

@@ -1,19 +1,29 @@
-"""suregrad's own operators, a block of the vocabulary at a time."""
+"""suregrad's own operators, in float64 and a range of the vocabulary at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from suregrad.backends.interface import Coefficients
+from suregrad.backends.planner.schedule import IN_FORWARD
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.rules import Formula, Unverifiable, rule
 from suregrad.doctor.reference.sampling import Split
 from suregrad.doctor.reference.values import PRECISIONS, Value, precision
-from suregrad.losses import loss_operator, schedule, stats_operator
-from suregrad.losses.operators import HEAD_LENGTH, Head
+from suregrad.losses import loss_operator, passes
+from suregrad.losses.signatures import (
+    GradientOptions,
+    GradientOutputs,
+    LossOptions,
+    LossOutputs,
+    StatsOptions,
+    StatsOutputs,
+    parse,
+)
 
-_BLOCK_ELEMENTS = 1 << 20
+_TILE_ELEMENTS = 1 << 20
 _MOST_PRODUCTS = 1 << 36
 
 
@@ -29,7 +39,7 @@ def check_size(products: int) -> None:
         raise Unverifiable("it is too large for float64; its backend passed its first-use check")
 
 
-def _as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
+def as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
     if dtype is None:
         return x.value
     if dtype == torch.float16:
@@ -39,7 +49,7 @@ def _as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
     return rounded
 
 
-class _Problem:
+class LiveTokens:
     """The live tokens of an operator's call, whose head holds a Value for each tensor."""
 
     def __init__(self, head: Any, labels: Array) -> None:
@@ -48,23 +58,26 @@ class _Problem:
         rows = head.input.reshape(-1, head.input.shape[-1])[self.live]
         check_size(rows.shape[0] * rows.shape[1] * (head.vocab if head.linear_weight else 1))
         self.rows = rows
-        self.hidden: Any = _as_rounded(rows, head.round_to) if head.linear_weight else None
+        self.hidden: Any = as_rounded(rows, head.round_to) if head.linear_weight else None
+        self.scale = np.asarray(head.logit_scale)
+        if head.token_scale is not None:
+            self.scale = self.scale * head.token_scale.value[self.live, None]
         weights = head.class_weight
         self.class_weight = np.ones(head.vocab) if weights is None else weights.value
 
-    def blocks(self) -> Iterator[tuple[slice, Any, Array, Array]]:
-        """Each block's entries, rows of the head, logits, and the logits' slopes."""
+    def tiles(self) -> Iterator[tuple[slice, Any, Array, Array]]:
+        """Each tile's entries, rows of the head, logits, and the logits' slopes."""
         head = self.head
-        length = max(_BLOCK_ELEMENTS // max(len(self.labels), 1024), 1)
+        length = max(_TILE_ELEMENTS // max(len(self.labels), 1024), 1)
         for entries in (slice(at, at + length) for at in range(0, head.vocab, length)):
             if self.hidden is None:
                 weight, z = None, self.rows[:, entries].value
             else:
-                weight = _as_rounded(head.linear_weight[entries], head.round_to)
+                weight = as_rounded(head.linear_weight[entries], head.round_to)
                 z = self.hidden @ weight.T
                 if head.linear_bias is not None:
-                    z += _as_rounded(head.linear_bias[entries], head.round_to)
-            z, slope = z * head.logit_scale, np.asarray(head.logit_scale)
+                    z += as_rounded(head.linear_bias[entries], head.round_to)
+            z, slope = z * self.scale, self.scale
             if head.softcap:
                 squashed = np.tanh(z / head.softcap)
                 z, slope = head.softcap * squashed, slope * (1 - squashed * squashed)
@@ -77,12 +90,12 @@ class _Problem:
     def stats(self) -> _Stats:
         lse = np.full(len(self.labels), -np.inf)
         picked, weighted, expected = np.zeros((3, len(self.labels)))
-        for entries, _, z, _ in self.blocks():
+        for entries, _, z, _ in self.tiles():
             top = np.maximum(np.maximum(lse, z.max(1)), -1e300)
             terms, earlier = np.exp(z - top[:, None]), np.exp(lse - top)
-            mass = earlier + terms.sum(1)
+            sum_exp = earlier + terms.sum(1)
             moment = earlier * expected + np.where(terms > 0, terms * z, 0).sum(1)
-            lse, expected = top + np.log(mass), np.where(mass > 0, moment / mass, 0)
+            lse, expected = top + np.log(sum_exp), np.where(sum_exp > 0, moment / sum_exp, 0)
             picked += np.where(self._is_label(entries), z, 0).sum(1)
             weighted += z @ self.class_weight[entries]
         return _Stats(lse - picked, lse * self.class_weight.sum() - weighted, lse, lse - expected)
@@ -94,7 +107,7 @@ class _Problem:
         of_p = nll + smooth * self.class_weight.sum() + plain + 2 * squared * lse
         to_rows = np.zeros(self.rows.shape, np.float32 if self.hidden is None else float)
         to_weight, to_bias, terms = [], [], np.zeros(3)
-        for entries, weight, z, slope in self.blocks():
+        for entries, weight, z, slope in self.tiles():
             p = np.exp(z - lse)
             surprise = np.where(p > 0, z - lse + stats.entropy[:, None], 0)
             to_z = p * (of_p - entropy * surprise) - nll * self._is_label(entries)
@@ -145,62 +158,75 @@ def _labels(options: Any) -> Array:
     return _shifted(np.where(target == options.ignore_index, -1, target), options.shift, -1)
 
 
-def operator(name: str) -> Callable[[Formula], Formula]:
-    def whole(given: Any) -> list[Split]:
-        return [Split({}, dict.fromkeys(range(9), ()), light=range(len(given.args)), bounded=True)]
+def whole(given: Any, outputs: int = len(LossOutputs._fields)) -> list[Split]:
+    """The call is checked whole, not on a sample of its rows, in its first `outputs` outputs."""
+    return [
+        Split(
+            {}, dict.fromkeys(range(outputs), ()), barely_read=range(len(given.args)), bounded=True
+        )
+    ]
 
+
+def by_position(outputs_type: Any, **values: Any) -> dict[int, Any]:
+    return {outputs_type._fields.index(name): value for name, value in values.items()}
+
+
+def operator(name: str) -> Callable[[Formula], Formula]:
     return rule(f"suregrad::{name}", whole, product="matmul")
 
 
-@operator("loss")
-def _loss(*arguments: Any) -> dict[int, Any]:
-    head: Any = Head(*arguments[:HEAD_LENGTH])
-    options: Any = loss_operator.Options(*arguments[HEAD_LENGTH:])
-    problem = _Problem(head, _labels(options))
-    factor = np.ones(len(problem.labels))
+def _results_of_loss(given: Any) -> list[Split]:
+    """The loss, and the gradients if forward has computed them."""
+    head, options = parse(LossOptions, given.args)
+    has_gradients = passes.schedule_of(head, loss_operator.request_of(options)) == IN_FORWARD
+    return whole(given) if has_gradients else whole(given, outputs=1)
+
+
+@rule("suregrad::loss", _results_of_loss, product="matmul", knows_wanted=True)
+def _loss(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
+    head, options = parse(LossOptions, arguments)
+    call = LiveTokens(head, _labels(options))
+    factor = np.ones(len(call.labels))
     if options.token_weight is not None:
-        factor = _shifted(options.token_weight.value, options.shift, 0)[problem.live] * 1.0
-    label_weight = problem.class_weight[problem.labels]
+        factor = _shifted(options.token_weight.value, options.shift, 0)[call.live] * 1.0
+    label_weight = call.class_weight[call.labels]
     if options.reduction == "mean":
         divisor = (
             (factor * label_weight).sum() if options.divisor is None else options.divisor.value
         )
         factor = factor / divisor if divisor else factor * 0
-    stats, smoothing = problem.stats(), options.label_smoothing
+    stats, smoothing = call.stats(), options.label_smoothing
     factors = factor * label_weight * (1 - smoothing), factor * smoothing / head.vocab
     losses = factors[0] * stats.nll + factor * options.z_loss * stats.logsumexp**2
-    losses = problem.for_every_token(losses + (factors[1] * stats.smooth if smoothing else 0))
-    sizes = problem.for_every_token(
-        np.abs(factor * (label_weight + 1) * (1 + abs(stats.logsumexp)))
-    )
+    losses = call.for_every_token(losses + (factors[1] * stats.smooth if smoothing else 0))
+    sizes = call.for_every_token(np.abs(factor * (label_weight + 1) * (1 + abs(stats.logsumexp))))
     if options.reduction != "none":
         losses, sizes = losses.sum(), sizes.sum()
-    found = {0: problem.statistic(losses, sizes)}
-    if options.schedule == schedule.EARLY:
-        early = problem.gradients(stats, options.needs, (*factors, 0, factor * options.z_loss, 0))
-        found.update(enumerate(early, start=6))
-    return found
+    found = {"loss": call.statistic(losses, sizes)}
+    if len(wanted) > 1:
+        coefficients = *factors, 0, factor * options.z_loss, 0
+        gradients = call.gradients(stats, options.needs, coefficients)
+        found.update(zip(GradientOutputs._fields, gradients, strict=True))
+    return by_position(LossOutputs, **found)
 
 
 @operator("token_stats")
 def _token_stats(*arguments: Any) -> dict[int, Value]:
-    options = stats_operator.Options(*arguments[HEAD_LENGTH:])
-    problem = _Problem(Head(*arguments[:HEAD_LENGTH]), _labels(options))
-    stats = problem.stats()
-    found = [problem.for_every_token(x) for x in (-stats.nll, stats.entropy, stats.logsumexp)]
-    size = 1 + np.abs(found[2])
-    results = {number: problem.statistic(each, size) for number, each in enumerate(found)}
-    if options.smooth:
-        sums = problem.for_every_token(stats.smooth)
-        results[7] = problem.statistic(sums, size * np.abs(problem.class_weight).sum())
-    return results
+    head, options = parse(StatsOptions, arguments)
+    call = LiveTokens(head, _labels(options))
+    stats = _Stats._make(map(call.for_every_token, call.stats()))
+    size = 1 + np.abs(stats.logsumexp)
+    exact = {"logprob": -stats.nll, "entropy": stats.entropy, "logsumexp": stats.logsumexp}
+    found = {name: call.statistic(values, size) for name, values in exact.items()}
+    if options.with_smooth:
+        found["smooth"] = call.statistic(stats.smooth, size * np.abs(call.class_weight).sum())
+    return by_position(StatsOutputs, **found)
 
 
 @operator("gradients")
 def _gradients(*arguments: Any) -> list[Any]:
-    needs, labels, _, _, *coefficients = arguments[HEAD_LENGTH:]
-    problem = _Problem(Head(*arguments[:HEAD_LENGTH]), labels.value)
-    factors = [
-        0 if x is None else x.broadcast_to(labels.shape).value[problem.live] for x in coefficients
-    ]
-    return problem.gradients(problem.stats(), needs, factors)
+    head, options = parse(GradientOptions, arguments)
+    call, shape = LiveTokens(head, options.labels.value), options.labels.shape
+    given = (getattr(options, name) for name in Coefficients._fields)
+    factors = [0 if x is None else x.broadcast_to(shape).value[call.live] for x in given]
+    return call.gradients(call.stats(), options.needs, factors)

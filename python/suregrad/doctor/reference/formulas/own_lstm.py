@@ -1,4 +1,4 @@
-"""suregrad's own LSTM."""
+"""suregrad's own LSTM. Its operators' named inputs hold a `Value` here in place of each tensor."""
 
 from typing import Any
 
@@ -6,39 +6,43 @@ import numpy as np
 
 from suregrad.doctor.reference.formulas.own import check_size, operator
 from suregrad.doctor.reference.values import Value, precision
-from suregrad.recurrent import exact
-from suregrad.recurrent.interface import Layer
-
-_FIELDS = len(Layer._fields)
+from suregrad.recurrent.float64 import Float64LSTM
+from suregrad.recurrent.operators import BackwardInputs, ForwardInputs
 
 
 def _arrays(values: Any) -> list[Any]:
     return [None if each is None else each.value for each in values]
 
 
-def _runs(layer: Any) -> list[exact.Run]:
-    """The second has its operands nudged by a rounding, to show how the recurrence grows one."""
-    (time, batch, inputs), (hidden, gates) = layer[0].shape, layer[2].shape
+def _exact_and_perturbed(layer: Any) -> tuple[Float64LSTM, Float64LSTM]:
+    """The second run's input and weights are perturbed by about one rounding error.
+
+    How far it drifts from the first shows how much the recurrence amplifies such errors.
+    """
+    (time, batch, inputs), (hidden, gates) = layer.input.shape, layer.recurrent_kernel.shape
     check_size(time * batch * (inputs + hidden) * gates)
-    arrays, generator = _arrays(layer), np.random.default_rng(0)
-    unit = precision().unit + precision().product
-    nudged = [x * (1 + unit * generator.standard_normal(x.shape)) for x in arrays[:4]]
-    return [exact.Run(arrays), exact.Run([*nudged, *arrays[4:]])]
+    arrays = _arrays(layer)
+    *exact, h0, c0, update = arrays
+    generator, unit = np.random.default_rng(0), precision().unit + precision().product
+    perturbed = [x * (1 + unit * generator.standard_normal(x.shape)) for x in exact]
+    return Float64LSTM(*arrays), Float64LSTM(*[*perturbed, h0, c0, update])
 
 
-def _value(right: Any, nudged: Any) -> Value:
-    size, drift = (np.abs(each).max(initial=0) for each in (right, nudged - right))
-    return Value(right, float(4 * (drift + precision().unit * size) + precision().tiny))
+def _with_tolerance(exact: Any, perturbed: Any) -> Value:
+    size, drift = (np.abs(each).max(initial=0) for each in (exact, perturbed - exact))
+    return Value(exact, float(4 * (drift + precision().unit * size) + precision().tiny))
 
 
 @operator("lstm")
-def _forward(*arguments: Any) -> list[Value]:
-    right, nudged = _runs(arguments[:_FIELDS])
-    return [_value(right.h[1:], nudged.h[1:]), _value(right.c[1:], nudged.c[1:])]
+def _forward(*flat: Any) -> list[Value]:
+    exact, perturbed = _exact_and_perturbed(ForwardInputs.unpack(flat).layer)
+    return [_with_tolerance(exact.h, perturbed.h), _with_tolerance(exact.c, perturbed.c)]
 
 
 @operator("lstm_gradients")
-def _backward(*arguments: Any) -> list[Value | None]:
-    upstream, needs = _arrays(arguments[_FIELDS : _FIELDS + 2]), arguments[-2]
-    found = zip(*(run.gradients(*upstream) for run in _runs(arguments[:_FIELDS])), strict=True)
-    return [_value(*pair) if needed else None for pair, needed in zip(found, needs, strict=True)]
+def _backward(*flat: Any) -> list[Value | None]:
+    call = BackwardInputs.unpack(flat)
+    upstream = _arrays(call.upstream)
+    exact, perturbed = (run.gradients(*upstream) for run in _exact_and_perturbed(call.layer))
+    gradients = zip(exact, perturbed, call.needs, strict=True)
+    return [_with_tolerance(right, other) if needed else None for right, other, needed in gradients]

@@ -24,7 +24,7 @@ def _axes(first: int) -> Splitter:
 
 
 def _product(names: str, splits: Splitter | None = None) -> Callable[[Any], Any]:
-    return rule(names, splits, product="matmul", thrift=16)
+    return rule(names, splits, product="matmul", speed=16)
 
 
 _product("mm bmm mv", _axes(0))(lambda a, b, out_dtype=None: a @ b)

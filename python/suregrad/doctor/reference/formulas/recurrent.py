@@ -49,7 +49,7 @@ def _layer(x: Value, *rest: Any) -> list[Value]:
     return [_over_time(steps, [step.h for step in steps]), steps[-1].h, steps[-1].c]
 
 
-@rule("mkldnn_rnn_layer_backward", product="rnn", light=(22,))
+@rule("mkldnn_rnn_layer_backward", product="rnn", barely_read=(22,))
 def _layer_backward(x: Value, *rest: Any) -> list[Value | None]:
     weights, (upstream, to_h, to_c), has_biases = rest[:4], rest[9:12], rest[16]
     steps = _steps(x, weights, *rest[4:6], reverse=rest[12], mode=rest[13], has_biases=has_biases)

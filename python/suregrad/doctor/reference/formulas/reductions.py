@@ -29,12 +29,12 @@ from suregrad.doctor.reference.values import (
 )
 
 
-@rule("sum", reducing(1), thrift=4)
+@rule("sum", reducing(1), speed=4)
 def _sum(x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return total(converted(x, dtype), dim, keepdim)
 
 
-@rule("mean", reducing(1), thrift=2)
+@rule("mean", reducing(1), speed=2)
 def _mean(x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return mean(converted(x, dtype), dim, keepdim)
 
@@ -135,7 +135,7 @@ def _is_whole_l2(x: Any, order: float, dim: Axes) -> bool:
 
 def _norm_axes(given: Arguments) -> Any:
     if _is_whole_l2(given.args[0], given.get(1, "ord", 2), given.get(2, "dim")):
-        return [Split({}, {0: ()}, light=(0,))]
+        return [Split({}, {0: ()}, barely_read=(0,))]
     return reducing(2)(given)
 
 
@@ -194,8 +194,8 @@ def softmax_parts(x: Value, dim: Axes) -> tuple[Value, Value, Value]:
 
 @rule("_softmax", along(1))
 def _softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    _, terms, mass = softmax_parts(x, dim)
-    return terms / mass
+    _, terms, sum_exp = softmax_parts(x, dim)
+    return terms / sum_exp
 
 
 @rule("_safe_softmax", along(1))
@@ -206,8 +206,8 @@ def _safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
 
 @rule("_log_softmax", along(1))
 def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    shifted, _, mass = softmax_parts(x, dim)
-    return shifted - log(mass)
+    shifted, _, sum_exp = softmax_parts(x, dim)
+    return shifted - log(sum_exp)
 
 
 @rule("_softmax_backward_data", along(2))

@@ -1,0 +1,1 @@
+"""What every other package may use: errors, argument checks, memory, and torch's private parts."""

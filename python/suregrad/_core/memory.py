@@ -1,0 +1,127 @@
+"""Large buffers on the CPU, and failures to allocate.
+
+Fresh pages are dear: on a virtual machine, faulting in 200 MiB can take a fifth of a whole loss.
+So when a large scratch buffer or a large gradient is dropped, its pages are held for the next
+call, one buffer of each kind. They are marked as free meanwhile, and the operating system takes
+them back whenever it needs the memory.
+"""
+
+import collections
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Below this, the C allocator reuses its own heap.
+LARGE_BYTES = 32 << 20
+
+_MARK_FREE = (
+    None if os.environ.get("SUREGRAD_HOLD_MEMORY") == "0" else getattr(mmap, "MADV_FREE", None)
+)
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(-1, size)
+        else:
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"Could not allocate {size} bytes.") from error
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+class _Pool:
+    """It needs no lock, which a finalizer could not safely take: a deque's methods are atomic."""
+
+    def __init__(self) -> None:
+        self.spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
+
+    def take(self, length: int, dtype: torch.dtype) -> Tensor:
+        size = length * dtype.itemsize
+        pages = self._reuse(size) or _map(size)
+        owner = np.frombuffer(pages, dtype=np.uint8, count=size)
+        weakref.finalize(owner, self._hold, pages).atexit = False
+        return torch.frombuffer(owner, dtype=dtype)
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        try:
+            pages = self.spare.pop()
+        except IndexError:
+            return None
+        return pages if len(pages) >= size else None
+
+    def _hold(self, pages: mmap.mmap) -> None:
+        if _MARK_FREE is not None and all(len(other) <= len(pages) for other in tuple(self.spare)):
+            with contextlib.suppress(OSError):
+                pages.madvise(_MARK_FREE)
+                self.spare.append(pages)
+
+
+_scratch, _gradients, _saved = _Pool(), _Pool(), _Pool()
+
+
+def release_spares() -> None:
+    for pool in (_scratch, _gradients, _saved):
+        pool.spare.clear()
+
+
+def saved_state(length: int, dtype: torch.dtype) -> Tensor:
+    """A large buffer on the CPU that lives from forward to backward, beside their scratch."""
+    return _saved.take(length, dtype)
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """C reads only such tensors. One that is mapped from an older safetensors file may not be."""
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
+def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor if tensor is None or is_aligned(tensor) else tensor.clone()
+
+
+def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A flat buffer. A large one on the CPU takes memory only where it has been written."""
+    if length * dtype.itemsize < LARGE_BYTES:
+        # Zeros make an operator's outputs repeatable in full, which torch.library.opcheck checks.
+        return torch.zeros(length, dtype=dtype, device=device)
+    if device.type != "cpu":
+        return torch.empty(length, dtype=dtype, device=device)
+    return _scratch.take(length, dtype)
+
+
+def gradient_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`torch.empty_like`, from the pool if it is large."""
+    if not tensor.is_cpu or _MARK_FREE is None or tensor.numel() * dtype.itemsize < LARGE_BYTES:
+        return torch.empty_like(tensor, dtype=dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    pages = _gradients.take(tensor.numel(), dtype).untyped_storage()
+    return tensor.new_empty(0, dtype=dtype).set_(pages, 0, tensor.shape, strides)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS, cuBLAS and torch's allocator for the CPU raise a plain RuntimeError."""
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        return True
+    signs = "out of memory", "DefaultCPUAllocator", "BLAS_STATUS_ALLOC_FAILED"
+    return any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """Turns torch's failure to allocate on the CPU, a plain RuntimeError, into MemoryError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):
+            raise
+        raise MemoryError(str(error)) from error

@@ -1,0 +1,8 @@
+"""Every use of PyTorch's private interfaces, so that an upgrade touches one place."""
+
+from suregrad._core.torch_private.autograd import *  # noqa: F403
+from suregrad._core.torch_private.compiler import *  # noqa: F403
+from suregrad._core.torch_private.devices import *  # noqa: F403
+from suregrad._core.torch_private.dispatcher import *  # noqa: F403
+from suregrad._core.torch_private.modules import *  # noqa: F403
+from suregrad._core.torch_private.tensors import *  # noqa: F403

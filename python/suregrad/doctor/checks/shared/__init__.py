@@ -1,0 +1,1 @@
+"""What the checks are given, and what several of them need. Checks never import each other."""

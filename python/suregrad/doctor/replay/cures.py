@@ -1,0 +1,138 @@
+"""Other ways to run the same step, one of which may make a fault go away."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from suregrad._core import torch_private
+from suregrad._core.patching import patched
+from suregrad.doctor.replay.runner import Cure, StepRunner
+from suregrad.doctor.trace.operations import OperationRecord
+
+FLOAT32, MATH_ATTENTION, NO_COMPILE, CPU = "float32", "math attention", "no compile", "the CPU"
+HOW = {
+    FLOAT32: "train in float32",
+    MATH_ATTENTION: 'use math attention (SDPBackend.MATH, or attn_implementation="eager")',
+    NO_COMPILE: "do not use torch.compile",
+    CPU: "run on the CPU",
+}
+_HALVES = torch.float16, torch.bfloat16
+
+
+def _in_float32(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.cpu()
+    named = isinstance(value, str) and value.partition(":")[0] in _accelerators()
+    return torch.device("cpu") if named or isinstance(value, torch.device) else value
+
+
+@functools.cache
+def _accelerators() -> tuple[str, ...]:
+    return "cuda", "xpu", "mps", "hpu", "xla", torch_private.plug_in_device()
+
+
+class _Converting(TorchFunctionMode):
+    """Converts what the model does not own: the batch, and dtypes or devices named in the code."""
+
+    def __init__(
+        self, convert: Callable[[Any], Any], methods: dict[Any, Any], replaced: dict[int, Any]
+    ) -> None:
+        super().__init__()
+        self._convert, self._methods, self._replaced = convert, methods, replaced
+
+    def argument(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self.argument, value))
+        return self._replaced[id(value)][1] if id(value) in self._replaced else self._convert(value)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        function = self._methods.get(function, function)
+        kwargs = {name: self.argument(value) for name, value in (kwargs or {}).items()}
+        return function(*self.argument(args), **kwargs)
+
+
+def _replace_tensors(runner: StepRunner, convert: Callable[[Any], Any]) -> dict[int, Any]:
+    """Gives the model and optimizers converted tensors. The snapshot brings the old ones back."""
+    replaced: dict[int, Any] = {}
+
+    def replacement(tensor: Any) -> Any:
+        if isinstance(tensor, Tensor) and id(tensor) not in replaced:
+            new = convert(tensor.detach())
+            if (new.dtype, new.device) == (tensor.dtype, tensor.device):
+                return tensor
+            is_parameter = isinstance(tensor, nn.Parameter)
+            replaced[id(tensor)] = (
+                tensor,
+                nn.Parameter(new, tensor.requires_grad) if is_parameter else new,
+            )
+        return replaced[id(tensor)][1] if isinstance(tensor, Tensor) else tensor
+
+    for module in runner.model.modules():
+        for members in (module.named_parameters, module.named_buffers):
+            for name, tensor in list(members(recurse=False, remove_duplicate=False)):
+                setattr(module, name, replacement(tensor))
+    for optimizer in runner.optimizers:
+        for group in optimizer.param_groups:
+            group["params"] = list(map(replacement, group["params"]))
+        for parameter in list(optimizer.state):
+            state = optimizer.state.pop(parameter)
+            optimizer.state[replacement(parameter)] = {k: replacement(v) for k, v in state.items()}
+    return replaced
+
+
+@contextlib.contextmanager
+def _converted(
+    runner: StepRunner, convert: Callable[[Any], Any], methods: dict[Any, Any], compiled: bool
+) -> Iterator[None]:
+    replaced = _replace_tensors(runner, convert)
+    converting = _Converting(convert, methods, replaced)
+
+    def convert_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return converting.argument(args), {k: converting.argument(v) for k, v in kwargs.items()}
+
+    # The compiler would trace the mode, and so compile a different program from the faulty one.
+    # For compiled code, convert only the model's inputs.
+    hook = torch_private.opaque_to_compiler(convert_inputs)
+    with runner.model.register_forward_pre_hook(hook, with_kwargs=True) if compiled else converting:
+        yield
+
+
+@contextlib.contextmanager
+def _float32(runner: StepRunner, seen: OperationRecord, compiled: bool) -> Iterator[None]:
+    switch = torch.set_autocast_enabled
+    methods = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.amp.is_autocast_available, seen.devices):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(
+            patched(torch, "set_autocast_enabled", lambda kind, on: switch(kind, False))
+        )
+        stack.enter_context(_converted(runner, _in_float32, methods, compiled))
+        yield
+
+
+def applicable(runner: StepRunner, seen: OperationRecord, compiled: bool) -> dict[str, Cure]:
+    """The cures that would change these operations. `compiled`: they will run compiled code."""
+    found: dict[str, Cure] = {}
+    if seen.dtypes.intersection(_HALVES):
+        found[FLOAT32] = lambda: _float32(runner, seen, compiled)
+    if any(name.startswith("_scaled_dot_product") for name in seen.names):
+        found[MATH_ATTENTION] = lambda: sdpa_kernel(SDPBackend.MATH)
+    if seen.devices - {"cpu", "meta"}:  # deferred logits work out their shapes on meta
+        methods = {Tensor.cuda: lambda tensor, *args, **kwargs: tensor}
+        found[CPU] = lambda: _converted(runner, _on_cpu, methods, compiled)
+    return found

@@ -1,0 +1,1 @@
+"""What stands behind `suregrad run`, `selftest` and `inspect`, and `check_sharding`."""

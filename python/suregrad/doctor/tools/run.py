@@ -1,0 +1,222 @@
+"""`suregrad run`: traces the first steps of an unchanged training script."""
+
+import contextlib
+import gc
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from suregrad._core import torch_private
+from suregrad._core.patching import patched
+from suregrad._core.text import first_line
+from suregrad.doctor import checks
+from suregrad.doctor.arguments import Folder
+from suregrad.doctor.checks.compile_mismatch import judge_later_step
+from suregrad.doctor.progress import Progress
+from suregrad.doctor.replay.state import live_instances
+from suregrad.doctor.report import BACKWARD, FORWARD, Report
+from suregrad.doctor.trace.backward import around_backward
+from suregrad.doctor.trace.events import Listener
+from suregrad.doctor.trace.inventory import Inventory, groups_of, unwrapped
+from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
+from suregrad.doctor.trace.places import Place
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.tracer import LossWithoutGradient, Tracer
+
+# How long to wait for an optimizer to step: in backward passes, and in steps of another optimizer.
+_MOST_PASSES, _MOST_EXTRA_STEPS = 512, 16
+
+
+class ScriptError(RuntimeError):
+    """The script failed, or ended before it trained anything."""
+
+
+class _Stop(BaseException):
+    """Ends the script. It is no Exception, so the script's `except Exception` lets it through."""
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    """The largest live module that holds this one: a script may call only a model's parts."""
+    holders = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+        if any(inner is module for inner in each.modules())
+    ]
+    return max(holders, key=lambda each: len(list(each.modules())), default=module)
+
+
+class _ScriptRun(Listener):
+    """Finds the script's models and optimizers as it runs, and decides when to stop it."""
+
+    def __init__(self, steps: int, save_to: Folder, keep_going: bool, progress: Progress) -> None:
+        self._steps, self._save_to, self._keep_going = steps, save_to, keep_going
+        self._inventory, self._progress, self._checks = Inventory(), progress, checks.registered()
+        self.trace = Trace(self._inventory, captures=save_to is not None)
+        self._tracer = Tracer(self.trace, [*self._checks, self], progress)
+        self._tracer.operations.wants = self._wants
+        self.hooks = contextlib.ExitStack()
+        self.hooks.enter_context(self._tracer.tracing())
+        self._earlier_optimizers = live_instances(Optimizer)
+        self._is_training = False
+        self._passes_seen = 0
+        self._report: Report | None = None
+
+    # ---- Finding the model and the optimizers ----------------------------------------------------
+
+    def _add_model(self, module: nn.Module) -> None:
+        if any(x.requires_grad for x in module.parameters()):
+            root, known = _outermost(module), len(self._inventory.modules)
+            self._inventory.add_model(root, f"{type(root).__name__}{known}" if known else "")
+            self._is_training = True
+
+    def _find_optimizers(self) -> None:
+        gc.collect()
+        made = [x for x in live_instances(Optimizer) if x not in self._earlier_optimizers]
+        made = [x for x in map(unwrapped, made) if "param_groups" in vars(x)]
+        for optimizer in made:
+            for tensor in groups_of(optimizer):
+                if tensor.grad is not None:
+                    self._inventory.add_unnamed(tensor)
+            if any(map(self._inventory.name_of, groups_of(optimizer))) or len(made) == 1:
+                self._inventory.add_optimizer(optimizer)
+
+    def _wants(self, place: Place) -> bool:
+        """Whether to trace an operation: not before training begins, nor after the report."""
+        if self._report is not None:
+            return False
+        self._is_training |= place.phase == BACKWARD
+        if place.phase != FORWARD or not place.modules or not torch.is_grad_enabled():
+            return self._is_training
+        if self._inventory.name_of(place.modules[-1]) is None:
+            self._add_model(place.modules[-1])
+        if (passes := self.trace.backward.passes) > self._passes_seen:  # a new forward pass
+            self._passes_seen = passes
+            if not self._inventory.optimizers:
+                self._find_optimizers()
+            most = _MOST_PASSES * self._steps if self._inventory.optimizers else self._steps
+            if passes >= most or self.trace.has_failed:
+                if not (self._keep_going and self.report().ok):
+                    raise _Stop
+                return False  # a dispatch mode cannot remove itself, so after_backward does that
+        return self._is_training
+
+    # ---- When to stop ----------------------------------------------------------------------------
+
+    def after_backward(self, trace: Trace) -> None:
+        if self._report is not None:
+            self._end()
+
+    def on_overflow(self, trace: Trace) -> None:
+        if trace.optimizer.overflows >= MOST_OVERFLOWS:
+            raise _Stop
+
+    def before_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
+        self._find_optimizers()
+        if trace.has_numeric_error:
+            self._end()
+
+    def after_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
+        counts = [trace.optimizer.steps[each] for each in self._inventory.optimizers]
+        self._progress.stage = f"checking, step {max(counts) + 1}"
+        enough = min(counts) >= self._steps or max(counts) >= self._steps + _MOST_EXTRA_STEPS
+        if enough or trace.has_numeric_error:
+            self._end()
+
+    def report(self, complete: bool = True) -> Report:
+        """The first call concludes from the steps so far."""
+        if self._report is None:
+            self._find_optimizers()
+            self.trace.finish()
+            review = checks.Review(self.trace, complete)
+            self._report = checks.conclude(self._checks, review, self._save_to)
+            if self.trace.locator.saw_compiled_call:
+                self._report.unchecked.append(
+                    "the compiled model's values: its operations were checked eagerly, and later "
+                    "steps only for NaN and dead gradients. suregrad.diagnose compares the two."
+                )
+        return self._report
+
+    def _end(self) -> None:
+        """Stops the script, or else lets it go on untraced."""
+        uses_compiler = self.trace.locator.saw_compiled_call
+        if not self.report().ok or not (uses_compiler or self._keep_going):
+            raise _Stop
+        self._tracer.stop()
+        self._progress.erase()
+        if uses_compiler:
+            self._check_compiled_steps(self.report())
+
+    def _check_compiled_steps(self, report: Report) -> None:
+        """The traced steps ran eagerly, so look at as many again, now that they run compiled."""
+        losses: list[Tensor] = []
+
+        def keep(given: list[Tensor]) -> None:
+            losses.extend(each.detach() for each in given)
+
+        @torch_private.opaque_to_compiler
+        def check(optimizer: Optimizer, args: object, kwargs: object) -> None:
+            if (number := report.verified.get("compiled step", 0) + 1) <= self._steps:
+                report.verified["compiled step"] = number
+                if finding := judge_later_step(self.trace, optimizer, losses):
+                    report.findings.insert(0, finding)
+                if finding or (number == self._steps and not self._keep_going):
+                    raise _Stop
+            losses.clear()
+
+        self.hooks.enter_context(around_backward(before=keep))
+        self.hooks.enter_context(register_optimizer_step_pre_hook(check))
+
+
+@contextlib.contextmanager
+def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    with (
+        patched(sys, "argv", [str(script), *arguments]),
+        patched(sys, "path", [str(script.resolve().parent), *sys.path]),
+    ):
+        yield
+
+
+def _show_failure(error: BaseException, script: Path) -> None:
+    """The traceback as Python would print it, from the script's own frame down."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename != str(script):
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)
+
+
+def run_script(
+    script: Path, arguments: Sequence[str], steps: int, save_to: Folder, keep_going: bool
+) -> Report:
+    """Stops the script after `steps` optimizer steps, or before one that is known to be wrong."""
+    if not script.is_file():
+        raise ScriptError(f"{script} is not a file. Name the Python script that trains the model.")
+    failure = None
+    with Progress() as progress, _as_main(script, arguments):
+        progress.stage = "checking, step 1"
+        run = _ScriptRun(steps, save_to, keep_going, progress)
+        try:
+            with run.hooks:
+                runpy.run_path(str(script), run_name="__main__")
+        except (_Stop, LossWithoutGradient):
+            return run.report()
+        except SystemExit as ending:
+            failure = f"SystemExit: {ending.code}" if ending.code else None
+        except Exception as error:
+            _show_failure(error, script)
+            failure = first_line(error)
+    report = run.report(complete=failure is None)
+    if failure and not run.trace.has_numeric_error:
+        raise ScriptError(f"{script} failed with {failure}")
+    if failure:
+        report.unchecked.append(f"the rest of the script, which then raised {failure}")
+    elif not run.trace.backward.passes:
+        raise ScriptError(f"{script} ended without a backward pass, so there was nothing to check.")
+    return report

@@ -1,0 +1,127 @@
+"""Traces every operation that reaches torch's dispatcher."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from suregrad._core import torch_private
+from suregrad.doctor import host
+from suregrad.doctor.progress import Progress
+from suregrad.doctor.reference import operations
+from suregrad.doctor.reference.rules import Arguments
+from suregrad.doctor.report import FORWARD
+from suregrad.doctor.trace.events import Listener, OperationCall, tensors_in
+from suregrad.doctor.trace.places import Place
+from suregrad.doctor.trace.provenance import Producer
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.reproducer import OperationCapture
+
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"  # what GradScaler.unscale_ calls
+
+
+class OperationTracer(torch_private.DispatchMode):
+    def __init__(self, trace: Trace, listeners: Sequence[Listener], progress: Progress) -> None:
+        super().__init__()
+        self.trace, self.listeners, self._progress = trace, listeners, progress
+        # Whether to trace a call. `suregrad run` leaves out all that comes before training starts.
+        self.wants: Callable[[Place], bool] = lambda place: True
+        self.on_overflow: Callable[[], None] = lambda: None
+        self._parameters_read: set[Tensor] = set()
+        self._process = os.getpid()  # a forked data loader inherits the mode, but is not traced
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = Arguments(args, kwargs or {})
+        inputs = [tensor for _, tensor in given.tensors()]
+        if any(map(torch_private.is_fake, inputs)) or os.getpid() != self._process:
+            return operation(*args, **given.kwargs)
+        if torch_private.schema(operation) is None:
+            self.trace.operations.skipped[str(operation), "it hides its operations"] += 1
+            return operation(*args, **given.kwargs)
+        if any(map(host.is_wrapper, inputs)):
+            return NotImplemented  # the subclass turns it into operations on plain tensors
+        place = self.trace.locator.here()
+        if not self.wants(place) or operation.namespace in ("profiler", "prim"):
+            return operation(*args, **given.kwargs)
+        about = operations.describe(operation)
+        call = OperationCall(self.trace, operation, about, given, inputs, place)
+        self.trace.operations.note(about, inputs)
+        if place.phase == FORWARD:
+            self.trace.forward.note(about.name, inputs, place)
+        for listener in self.listeners:
+            listener.on_operation(call)
+        computes = not (about.communicates or about.leaves_garbage or about.reshapes_in_place)
+        if not computes or about.name == "promote_types":
+            return operation(*args, **given.kwargs)
+        return self._run_kernel(call)
+
+    def _run_kernel(self, call: OperationCall) -> Any:
+        run = functools.partial(call.operation, *call.given.args, **call.given.kwargs)
+        # A view computes nothing, unless it turns out to make a copy.
+        if call.about.is_view:
+            call.result = run()
+            if all(torch_private.shares_memory(x, call.inputs[0]) for x in tensors_in(call.result)):
+                return call.result
+        with torch_private.unobserved():
+            self._scan_new_parameters(call)
+            for listener in self.listeners:
+                listener.before_kernel(call)
+            if self.trace.captures:
+                call.capture = OperationCapture(call.operation, call.given)
+        if not call.about.is_view:
+            call.result = run()
+        if any(each.is_meta or host.is_wrapper(each) for each in tensors_in(call.result)):
+            return call.result
+        with torch_private.unobserved():
+            for listener in self.listeners:
+                listener.after_kernel(call)
+            self._mark_outputs(call)
+            if call.about.name == _UNSCALE:
+                self.trace.optimizer.has_scaler = True
+                _, found_inf, *_ = call.given.args
+                if host.values(found_inf).any():
+                    self.on_overflow()
+        verified = self.trace.operations.verified.total()
+        self._progress.tick(f"{call.place.phase}, {verified:,} operations")
+        return call.result
+
+    def _scan_new_parameters(self, call: OperationCall) -> None:
+        for parameter in map(self.trace.inventory.parameter_behind, call.inputs):
+            if parameter is not None and parameter not in self._parameters_read:
+                self._parameters_read.add(parameter)
+                name = str(call.operation)
+                site = functools.partial(self.trace.new_site, name, call.place, call.inputs)
+                self.trace.provenance.mark_parameter(Producer(call.inputs, site), parameter)
+
+    def _mark_outputs(self, call: OperationCall) -> None:
+        """Records which inputs each output was computed from, to follow NaNs and zeros."""
+        about, given = call.about, call.given
+        written = [tensor for key, tensor in given.tensors() if key in about.written]
+        outputs = {id(each): each for each in (*written, *tensors_in(call.result))}
+        # Neither a fill, such as zeros_like, nor a copy reads the values of its first argument.
+        inputs = call.inputs
+        if about.rule is not None and about.rule.fills:
+            inputs = [tensor for key, tensor in given.tensors() if key != 0]
+        elif about.name == "copy":
+            inputs = inputs[1:]
+        own_inputs = _foreach_inputs(call) if about.per_tensor else {}
+        for key, output in outputs.items():
+            read = own_inputs.get(key, inputs)
+            producer = Producer(read, lambda: call.site, given.args, call.is_wrong)
+            self.trace.provenance.mark(producer, output, any(output is x for x in written))
+
+
+def _foreach_inputs(call: OperationCall) -> dict[int, list[Tensor]]:
+    """By an output's id. Item i reads item i of each list, and the tensors outside the lists."""
+    lists = [each for each in (*call.given.args, call.result) if isinstance(each, list)]
+    arguments = [each for each in lists if each and each is not call.result]
+    shared = [each for each in call.given.args if isinstance(each, Tensor)]
+    read = [
+        tensors_in([[each[item : item + 1] for each in arguments], shared])
+        for item in range(max(map(len, lists), default=0))
+    ]
+    return {id(tensor): read[item] for each in lists for item, tensor in enumerate(each)}

@@ -1,0 +1,121 @@
+"""What a tracer tells its listeners while a step runs. Every check is a listener."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from suregrad.doctor.reference.operations import Description, flat_results
+from suregrad.doctor.reference.rules import Arguments
+from suregrad.doctor.report import BACKWARD
+from suregrad.doctor.trace.places import Place, Site
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.reproducer import OperationCapture
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [each for each in flat_results(nested) if isinstance(each, Tensor)]
+
+
+@dataclass(eq=False)
+class OperationCall:
+    """One call of an operation, such as `aten.mm.default`. Keep its `site`, not the call."""
+
+    trace: Trace
+    operation: Any
+    about: Description
+    given: Arguments
+    inputs: list[Tensor]  # the tensors among the arguments
+    place: Place
+    result: Any = None
+    is_wrong: bool = False  # set by a check, so that NaNs or zeros in the result are blamed on it
+    capture: OperationCapture | None = None
+    notes: dict["Listener", Any] = field(default_factory=dict)  # from one event to the next
+
+    @functools.cached_property
+    def site(self) -> Site:
+        site = self.trace.new_site(str(self.operation), self.place, self.inputs)
+        site.capture = self.capture and self.capture.completed()
+        return site
+
+
+@dataclass(eq=False)
+class FunctionCall:
+    """One call of a custom autograd Function, from its forward to the end of its backward."""
+
+    trace: Trace
+    function: Any
+    name: str  # of its autograd node, such as "MyFunctionBackward"
+    place: Place
+    inputs: list[str]  # descriptions, because the tensors must not be kept alive
+    parameters: list[Tensor]  # its arguments that are parameters, or views of them
+    side_effects_before: int  # `trace.side_effects` when its forward, or later its backward, began
+    notes: dict["Listener", Any] = field(default_factory=dict)  # from one event to the next
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the half that has just run neither communicated nor ran a backward pass."""
+        return self.trace.side_effects == self.side_effects_before
+
+    def skip(self, reason: str) -> None:
+        """Lists this call in the report's `unchecked`."""
+        self.trace.operations.skipped[self.name, reason] += 1
+
+    def new_site(self, phase: str) -> Site:
+        site = self.trace.new_site(self.name, self.place._replace(phase=phase), ())
+        site.inputs = self.inputs
+        return site
+
+    @functools.cached_property
+    def backward_site(self) -> Site:
+        return self.new_site(BACKWARD)
+
+
+class Listener:
+    """Override the events that you need.
+
+    Tensor operations in `before_kernel`, `after_kernel`, `after_function` and `on_leaf` are hidden
+    from the trace and from autograd. In the others, wrap them in `torch_private.unobserved()`.
+    """
+
+    def on_operation(self, call: OperationCall) -> None:
+        """Any operation is about to run, even a view, an allocation or a collective."""
+
+    def before_kernel(self, call: OperationCall) -> None:
+        """An operation that computes values is about to run, and may overwrite its inputs."""
+
+    def after_kernel(self, call: OperationCall) -> None:
+        """It has run, and `call.result` is set."""
+
+    def before_function(self, call: FunctionCall, args: Sequence[Any], kwargs: Any) -> None:
+        """A custom Function's forward is about to run."""
+
+    def after_function(self, call: FunctionCall, outputs: Sequence[Any]) -> None:
+        """Its forward has run."""
+
+    def before_function_backward(self, call: FunctionCall, upstream: Sequence[Any]) -> None:
+        """Its backward is about to run. `upstream` has the gradient of each output."""
+
+    def after_function_backward(self, call: FunctionCall, gradients: Any, edges: Any) -> None:
+        """Each tensor argument has a gradient and a next autograd node. Either may be None."""
+
+    def on_checkpoint(self, needs_grad: bool) -> None:
+        """A reentrant checkpoint begins. `needs_grad` says whether any input requires grad."""
+
+    def on_leaf(self, leaf: Tensor) -> None:
+        """A backward pass is about to accumulate into this tensor's `.grad`."""
+
+    def after_backward(self, trace: Trace) -> None:
+        """An outermost backward pass has ended, and the trace has read the gradients."""
+
+    def on_overflow(self, trace: Trace) -> None:
+        """A GradScaler has found a NaN or Inf, and will skip this step."""
+
+    def before_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
+        """Not called for a step that a GradScaler skips."""
+
+    def after_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
+        """The trace has read the new weights."""
