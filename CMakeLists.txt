@@ -40,6 +40,7 @@ set(sources
     src/ops/layers/attention.c
     src/ops/layers/attention_native.c
     src/ops/layers/attention_reference.c
+    src/ops/layers/attention_tasks.c
     src/ops/layers/checks.c
     src/ops/layers/norm.c
     src/ops/layers/product.c
@@ -77,6 +78,7 @@ set(sources
     src/ops/machine.c
     src/ops/matmul/matmul.c
     src/ops/matmul/pack.c
+    src/ops/matmul/sizing.c
     src/ops/matmul/slice.c
     src/ops/scan.c
     src/runtime/call.c

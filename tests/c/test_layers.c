@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "ops/layers/product_tasks.h"
 #include "support.h"
 
 enum { MOST_OUTPUTS = 5, CASES = 24 };
@@ -125,31 +124,6 @@ static void test_a_product_in_several_blocks(void **state) {
     made.product.bias = random_tensor(SG_FLOAT32, 0, COLUMNS, 9.0);
     made.units.up = new_tensor(SG_FLOAT32, ROWS, COLUMNS);
     check(call_product, &made);
-}
-
-/* If 64 threads take the tasks in turn, none has a third more to do than its share. */
-static void test_tasks_are_balanced_for_64_threads(void **state) {
-    (void)state;
-    static const int64_t SHAPES[][3] = {
-        {1536, 576, 576},  {1536, 192, 576},    {1536, 1536, 576},  {576, 1536, 1536},
-        {512, 4096, 4096}, {8192, 14336, 4096}, {2048, 2048, 8192}, {333, 3000, 1000},
-    };
-    for (int index = 0; index < COUNT(SHAPES); index++) {
-        const int64_t *shape = SHAPES[index];
-        for (int packed = 0; packed < 2; packed++) {
-            const sg_product_sizes sizes = {shape[0], shape[1], 4 * shape[2] * packed, 4 * shape[2],
-                                            64};
-            const sg_product_tasks cut = sg_cut_product(&sizes);
-            const int64_t rows = sg_min(cut.block_rows, shape[0]);
-            const int64_t columns = sg_min(cut.block_columns, shape[1]);
-            const int64_t tasks = sg_ceil_div(rows, cut.rows) * sg_ceil_div(columns, cut.columns);
-            const int64_t most = sg_ceil_div(tasks, 64) * cut.rows * cut.columns;
-            if (3 * most * 64 > 4 * rows * columns && !(packed && shape[1] < 256)) {
-                fail_msg("shape %d has %lld tasks of %d x %d", index, (long long)tasks, cut.rows,
-                         cut.columns);
-            }
-        }
-    }
 }
 
 /* ---- Norms, rotary embeddings and attention -------------------------------------------------- */
@@ -318,13 +292,9 @@ static void test_errors(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_products),
-        cmocka_unit_test(test_a_product_in_several_blocks),
-        cmocka_unit_test(test_tasks_are_balanced_for_64_threads),
-        cmocka_unit_test(test_norms),
-        cmocka_unit_test(test_rotary_embeddings),
-        cmocka_unit_test(test_attention),
-        cmocka_unit_test(test_errors),
+        cmocka_unit_test(test_products),  cmocka_unit_test(test_a_product_in_several_blocks),
+        cmocka_unit_test(test_norms),     cmocka_unit_test(test_rotary_embeddings),
+        cmocka_unit_test(test_attention), cmocka_unit_test(test_errors),
     };
     return run_on_each_isa(tests, COUNT(tests));
 }

@@ -1,5 +1,5 @@
 /* The matrix-product driver and the microkernels, against double arithmetic. */
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/sizing.h"
 #include "runtime/parallel.h"
 #include "support.h"
 

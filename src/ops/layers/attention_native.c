@@ -1,6 +1,6 @@
 /* Attention on the float32 microkernel, as in FlashAttention.
  *
- * A thread takes one head, or in forward a range of its queries. It goes through them in blocks as
+ * A thread takes one part of a head (attention_tasks.h). It goes through its queries in blocks as
  * wide as a panel, and for each block through tiles of keys. A tile is [keys, queries], and the
  * next products read it, or its transpose, where it lies. The products are too small for the
  * driver's threads, so each is one slice.
@@ -10,11 +10,11 @@
 #include <float.h>
 #include <math.h>
 
-#include "ops/layers/attention.h"
+#include "ops/layers/attention_tasks.h"
 #include "ops/matmul/slice.h"
 #include "runtime/parallel.h"
 
-enum { TILE_KEYS = 96, RANGE_QUERIES = 512, MOST_QUERIES = SG_PANEL_MULTIPLE };
+enum { MOST_QUERIES = SG_PANEL_MULTIPLE };
 
 /* One thread's buffers. `padded` is the width in whole vectors, and `lanes` a panel's columns. */
 typedef struct scratch {
@@ -23,7 +23,7 @@ typedef struct scratch {
     sg_panels mixed;     /* [keys, width]: the values in forward, and the keys in backward */
     sg_panels across[2]; /* [width, lanes]: a block's queries, and in backward its upstream */
     sg_panels down[2];   /* [lanes, width]: the same two, in backward */
-    float *tiles[2];     /* [TILE_KEYS, lanes]: the scores, and their gradients */
+    float *tiles[2];     /* [SG_TILE_KEYS, lanes]: the scores, and their gradients */
     float *sums;         /* [lanes, padded]: the block's output, or its queries' gradients */
 } scratch;
 
@@ -33,9 +33,10 @@ typedef struct engine {
     int lanes;
     int64_t padded;
     bool backward;
-    float scales[TILE_KEYS]; /* the scale, once for each row of a product */
-    scratch *scratch;        /* [threads] */
-    float *key_sums;         /* [batch * heads, 2, keys, padded], in backward */
+    sg_attention_tasks tasks;
+    float scales[SG_TILE_KEYS]; /* the scale, once for each row of a product */
+    scratch *scratch;           /* [threads] */
+    float *key_sums;            /* [batch * heads, 2, keys, padded], in backward */
 } engine;
 
 /* A thread's work on one block of queries. */
@@ -46,6 +47,7 @@ typedef struct block {
     int64_t head;
     int64_t first; /* query */
     int count;
+    sg_attention_part part;
 } block;
 
 /* A tensor's matrix for this head, from the block's first query on. */
@@ -58,27 +60,32 @@ static sg_rows rows_of(const block *at, const sg_tensor *tensor) {
     return sg_rows_from(&rows, at->first);
 }
 
-/* The keys that the queries before `end` can see. */
-static int64_t visible_keys(const sg_attention_job *job, int64_t end) {
-    return job->attention.causal ? sg_min(end, job->keys) : job->keys;
+/* The end of the part's keys that the queries before `end` can see. */
+static int64_t visible_keys(const block *at, int64_t end) {
+    return at->engine->job->attention.causal ? sg_min(end, at->part.end_key) : at->part.end_key;
 }
 
-static void load_keys(const block *at, int64_t count) {
+static void load_keys(const block *at) {
     const engine *self = at->engine;
     const sg_attention_job *job = self->job;
-    const block shared = {self, at->own, at->batch, at->head / job->group, 0, 0};
+    const block shared = {.engine = self, .batch = at->batch, .head = at->head / job->group};
     const sg_rows keys = rows_of(&shared, &job->attention.key);
     const sg_rows values = rows_of(&shared, &job->attention.value);
-    const sg_rect all = {0, 0, (int)count, job->width};
-    for (int64_t row = 0; row < count; row++) {
+    const int64_t first = at->part.first_key;
+    const sg_rect all = {first, 0, (int)(visible_keys(at, at->part.end_query) - first), job->width};
+    for (int64_t row = 0; row < all.rows; row++) {
+        const int64_t key = first + row;
         sg_prefetch_later_row(&keys, all, row);
-        sg_copy_row(&keys, row, 0, job->width, at->own->keys + row * self->padded);
+        sg_copy_row(&keys, key, 0, job->width, at->own->keys + key * self->padded);
         if (self->backward) {
             sg_prefetch_later_row(&values, all, row);
-            sg_copy_row(&values, row, 0, job->width, at->own->values + row * self->padded);
+            sg_copy_row(&values, key, 0, job->width, at->own->values + key * self->padded);
         }
     }
-    sg_pack_right(self->microkernel, self->backward ? &keys : &values, all, &at->own->mixed, 0, 0);
+    if (at->part.writes_queries) {
+        sg_pack_right(self->microkernel, self->backward ? &keys : &values, all, &at->own->mixed, 0,
+                      0);
+    }
 }
 
 /* ---- A tile's products ----------------------------------------------------------------------- */
@@ -117,21 +124,21 @@ static bool is_hidden(const block *at, int keys) {
 static sg_scores score(const block *at, int64_t key) {
     const engine *self = at->engine;
     const sg_attention_job *job = self->job;
-    const int keys = (int)sg_min(TILE_KEYS, visible_keys(job, at->first + at->count) - key);
+    const int keys = (int)sg_min(SG_TILE_KEYS, visible_keys(at, at->first + at->count) - key);
     sg_slice slice = tile_product(at, at->own->keys + key * self->padded, 0, keys);
     slice.row_scale = self->scales;
     slice.accumulate = sg_present(&job->attention.mask);
     if (slice.accumulate) {
         sg_rows mask = rows_of(at, &job->attention.mask);
         mask.data = sg_row_address(&mask, 0, key);
-        const sg_panels tile = sg_right_panels(self->microkernel, (char *)slice.c, TILE_KEYS);
+        const sg_panels tile = sg_right_panels(self->microkernel, (char *)slice.c, SG_TILE_KEYS);
         sg_pack_right_transposed(self->microkernel, &mask, (sg_rect){0, 0, at->count, keys}, &tile);
         if (is_hidden(at, keys)) {
             return (sg_scores){0};
         }
     }
     sg_multiply_slice(self->microkernel, &slice);
-    const int64_t diagonal = job->attention.causal ? at->first - key : TILE_KEYS;
+    const int64_t diagonal = job->attention.causal ? at->first - key : SG_TILE_KEYS;
     return (sg_scores){slice.c, diagonal, self->lanes, keys, at->count};
 }
 
@@ -139,7 +146,7 @@ static sg_scores score(const block *at, int64_t key) {
 static void add_to_queries(const block *at, int which, int64_t key, int keys) {
     const engine *self = at->engine;
     const sg_slice slice = {
-        .a = sg_right_panels(self->microkernel, (char *)at->own->tiles[which], TILE_KEYS),
+        .a = sg_right_panels(self->microkernel, (char *)at->own->tiles[which], SG_TILE_KEYS),
         .b = sg_panels_at(self->microkernel, &at->own->mixed, 0, key),
         .c = at->own->sums,
         .c_row = self->padded,
@@ -182,7 +189,7 @@ static void pack_block(const block *at, const sg_tensor *tensor, int which) {
     const engine *self = at->engine;
     const sg_rows rows = rows_of(at, tensor);
     const sg_rect rect = {0, 0, at->count, self->job->width};
-    if (self->backward) {
+    if (at->part.writes_keys) {
         sg_pack_right(self->microkernel, &rows, rect, &at->own->down[which], 0, 0);
     }
     sg_pack_right_transposed(self->microkernel, &rows, rect, &at->own->across[which]);
@@ -207,7 +214,7 @@ static void forward_block(const block *at) {
     for (int query = 0; query < MOST_QUERIES; query++) {
         max[query] = -FLT_MAX;
     }
-    for (int64_t key = 0; key < visible_keys(job, at->first + at->count); key += TILE_KEYS) {
+    for (int64_t key = 0; key < visible_keys(at, at->first + at->count); key += SG_TILE_KEYS) {
         const sg_scores tile = score(at, key);
         if (tile.keys > 0) {
             job->call->kernels->attend(&tile, max, sum, rescale);
@@ -245,14 +252,19 @@ static void read_terms(const block *at, sg_query_terms *terms) {
 static void backward_block(const block *at, const sg_query_terms *terms) {
     const engine *self = at->engine;
     const sg_attention_job *job = self->job;
-    for (int64_t key = 0; key < visible_keys(job, at->first + at->count); key += TILE_KEYS) {
+    const int64_t end = visible_keys(at, at->first + at->count);
+    for (int64_t key = at->part.first_key; key < end; key += SG_TILE_KEYS) {
         const sg_scores tile = score(at, key);
-        if (tile.keys > 0) {
-            const sg_slice slice =
-                tile_product(at, at->own->values + key * self->padded, 1, tile.keys);
-            sg_multiply_slice(self->microkernel, &slice);
-            job->call->kernels->attend_backward(&tile, terms, slice.c);
+        if (tile.keys == 0) {
+            continue;
+        }
+        const sg_slice slice = tile_product(at, at->own->values + key * self->padded, 1, tile.keys);
+        sg_multiply_slice(self->microkernel, &slice);
+        job->call->kernels->attend_backward(&tile, terms, slice.c);
+        if (at->part.writes_queries) {
             add_to_queries(at, 1, key, tile.keys);
+        }
+        if (at->part.writes_keys) {
             add_to_keys(at, key, tile.keys);
         }
     }
@@ -274,7 +286,7 @@ static void run_block(const block *at) {
         forward_block(at);
     }
     const sg_rows result = rows_of(at, self->backward ? &job->gradients.query : &job->output);
-    for (int query = 0; query < at->count; query++) {
+    for (int query = 0; at->part.writes_queries && query < at->count; query++) {
         sg_prefetch_later_row(&result, (sg_rect){0, 0, at->count, job->width}, query);
         sg_write_row(&result, query, 0, job->width, at->own->sums + query * self->padded);
     }
@@ -282,39 +294,42 @@ static void run_block(const block *at) {
 
 /* ---- Tasks ----------------------------------------------------------------------------------- */
 
-static int64_t ranges_of(const engine *self) {
-    return self->backward ? 1 : sg_ceil_div(self->job->queries, RANGE_QUERIES);
-}
-
-static void run_range(const void *data, sg_task task) {
+static void run_part(const void *data, sg_task task) {
     const engine *self = data;
     const sg_attention_job *job = self->job;
-    const int64_t head = task.begin / ranges_of(self);
-    const int64_t start = task.begin % ranges_of(self) * RANGE_QUERIES;
-    const int64_t end = self->backward ? job->queries : sg_min(start + RANGE_QUERIES, job->queries);
-    block at = {self, &self->scratch[task.thread], head / job->heads, head % job->heads, start, 0};
-    load_keys(&at, visible_keys(job, end));
-    if (self->backward) {
-        const int64_t size = 2 * job->keys * self->padded;
-        memset(self->key_sums + head * size, 0, sizeof(float) * (size_t)size);
+    const sg_attention_part part = sg_attention_part_of(job, &self->tasks, task.begin);
+    block at = {.engine = self,
+                .own = &self->scratch[task.thread],
+                .batch = part.head / job->heads,
+                .head = part.head % job->heads,
+                .first = part.first_query,
+                .part = part};
+    load_keys(&at);
+    for (int which = 0; part.writes_keys && which < 2; which++) {
+        const int64_t row = (2 * part.head + which) * job->keys + part.first_key;
+        const int64_t size = (part.end_key - part.first_key) * self->padded;
+        memset(self->key_sums + row * self->padded, 0, sizeof(float) * (size_t)size);
     }
-    for (; at.first < end; at.first += at.count) {
-        at.count = (int)sg_min(self->lanes, end - at.first);
+    for (; at.first < part.end_query; at.first += at.count) {
+        at.count = (int)sg_min(self->lanes, part.end_query - at.first);
         run_block(&at);
     }
 }
 
-/* An iteration is the keys, or the values, of one key head. */
+/* An iteration is one tile of the keys, or of the values, of one key head. */
 static void add_heads(const void *data, sg_task task) {
     const engine *self = data;
     const sg_attention_job *job = self->job;
-    const int64_t part = task.begin % 2;
-    const int64_t head = task.begin / 2 * job->group;
+    const int64_t tiles = sg_ceil_div(job->keys, SG_TILE_KEYS);
+    const int64_t first = task.begin % tiles * SG_TILE_KEYS;
+    const int64_t which = task.begin / tiles % 2;
+    const int64_t head = task.begin / tiles / 2 * job->group;
     const int64_t size = job->keys * self->padded;
-    const block at = {self, NULL, head / job->heads, head % job->heads / job->group, 0, 0};
-    const sg_rows result = rows_of(&at, part == 0 ? &job->gradients.key : &job->gradients.value);
-    float *sums = self->key_sums + (2 * head + part) * size;
-    for (int64_t key = 0; key < job->keys; key++, sums += self->padded) {
+    const block at = {
+        .engine = self, .batch = head / job->heads, .head = head % job->heads / job->group};
+    const sg_rows result = rows_of(&at, which == 0 ? &job->gradients.key : &job->gradients.value);
+    for (int64_t key = first; key < sg_min(first + SG_TILE_KEYS, job->keys); key++) {
+        float *sums = self->key_sums + (2 * head + which) * size + key * self->padded;
         for (int64_t other = 1; other < job->group; other++) {
             job->call->kernels->accumulate(sums, sums + 2 * other * size, 1.0F, job->width);
         }
@@ -333,7 +348,7 @@ static scratch take_scratch(const engine *self, sg_workspace *workspace) {
         own.across[which] = sg_take_panels(workspace, self->microkernel, job->width, self->lanes);
         own.down[which] = sg_take_panels(workspace, self->microkernel, self->lanes, job->width);
         own.tiles[which] =
-            sg_workspace_take(workspace, (int64_t)TILE_KEYS * self->lanes, sizeof(float));
+            sg_workspace_take(workspace, (int64_t)SG_TILE_KEYS * self->lanes, sizeof(float));
     }
     own.sums = sg_workspace_take(workspace, self->lanes * self->padded, sizeof(float));
     return own;
@@ -357,9 +372,9 @@ static void lay_out(void *data, sg_workspace *workspace) {
 static sg_status run(void *data) {
     const engine *self = data;
     const sg_attention_job *job = self->job;
-    const int64_t heads = job->batch * job->heads;
-    SG_TRY(sg_parallel_for(job->call, heads * ranges_of(self), 1, run_range, self));
-    return sg_parallel_for(job->call, self->backward ? heads / job->group * 2 : 0, 1, add_heads,
+    SG_TRY(sg_parallel_for(job->call, self->tasks.count, 1, run_part, self));
+    const int64_t matrices = self->backward ? job->batch * job->heads / job->group * 2 : 0;
+    return sg_parallel_for(job->call, matrices * sg_ceil_div(job->keys, SG_TILE_KEYS), 1, add_heads,
                            self);
 }
 
@@ -369,8 +384,9 @@ sg_status sg_attention_native(const sg_attention_job *job) {
                    .microkernel = microkernel,
                    .lanes = microkernel->columns,
                    .padded = sg_round_up(job->width, SG_LANES),
-                   .backward = sg_present(&job->upstream)};
-    for (int row = 0; row < TILE_KEYS; row++) {
+                   .backward = sg_present(&job->upstream),
+                   .tasks = sg_cut_attention(job, microkernel->columns)};
+    for (int row = 0; row < SG_TILE_KEYS; row++) {
         self.scales[row] = (float)job->attention.scale;
     }
     return sg_with_workspace(job->call, lay_out, run, &self);

@@ -6,7 +6,7 @@
 #include "ops/layers/product.h"
 #include "ops/layers/product_epilogue.h"
 #include "ops/layers/product_tasks.h"
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/sizing.h"
 #include "runtime/parallel.h"
 
 enum {

@@ -7,7 +7,7 @@
 #define SG_OPS_LSTM_ENGINE_H
 
 #include "ops/lstm/job.h"
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/sizing.h"
 #include "runtime/parallel.h"
 
 enum { SG_UNITS = SG_PANEL_MULTIPLE, SG_TASK_SEQUENCES = 96 };

@@ -29,7 +29,8 @@ static void size_slice(const sg_matmul *matmul, cursor *at) {
     const int64_t rows = at->task.row + at->task.rows - at->slice.row;
     const int64_t columns = at->task.column + at->task.columns - at->slice.column;
     const int64_t panel_rows = matmul->a.panels.width;
-    at->slice.rows = (int)(panel_rows > 0 ? sg_min(panel_rows, rows) : rows);
+    at->slice.rows =
+        (int)(panel_rows > 0 ? sg_min(panel_rows - at->slice.row % panel_rows, rows) : rows);
     at->slice.columns =
         (int)(matmul->slice_columns > 0 ? sg_min(matmul->slice_columns, columns) : columns);
     at->depth = columns > 0 ? (int)sg_min(matmul->slice_depth, at->end_k - at->k) : 0;
@@ -264,24 +265,4 @@ sg_status sg_run_matmul(sg_call *call, const sg_matmul *matmul) {
     };
     self.tasks = sg_max(matmul->splits, 1) * self.row_tasks * self.column_tasks;
     return sg_parallel_for(call, self.tasks, 1, run_task, &self);
-}
-
-sg_matmul_scratch *sg_take_matmul_scratch(sg_workspace *workspace, int threads, int64_t sums,
-                                          int64_t words) {
-    sg_matmul_scratch *all = sg_workspace_take(workspace, threads, sizeof *all);
-    for (int thread = 0; thread < threads; thread++) {
-        sg_matmul_scratch scratch;
-        scratch.sums = sg_workspace_take(workspace, sums, sizeof(float));
-        scratch.packed = sg_workspace_take(workspace, words, SG_WORD);
-        if (all != NULL) {
-            all[thread] = scratch;
-        }
-    }
-    return all;
-}
-
-int sg_even_slice_depth(const sg_microkernel *microkernel, int64_t depth) {
-    const int64_t steps = sg_max(sg_words(microkernel, depth), 1);
-    const int64_t slices = sg_ceil_div(steps, microkernel->max_steps);
-    return (int)sg_ceil_div(steps, slices) * microkernel->per_word;
 }

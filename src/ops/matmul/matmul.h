@@ -76,8 +76,7 @@ typedef struct sg_matmul {
     sg_operand b;
     sg_output c;
 
-    /* The most of C in one task. task_columns is a multiple of SG_PANEL_MULTIPLE. If A has several
-     * panels, every task must start at the first row of one. */
+    /* The most of C in one task. task_columns is a multiple of SG_PANEL_MULTIPLE. */
     int task_rows;
     int task_columns;
     /* A thread runs neighbouring tasks. They share their rows of A, or with this flag their columns
@@ -116,14 +115,5 @@ typedef struct sg_matmul {
 
 /* Runs every task and waits for them. It allocates nothing, and fails only if it is cancelled. */
 sg_status sg_run_matmul(sg_call *call, const sg_matmul *matmul);
-
-/* Scratch for `threads` threads. `sums` is the most task_rows * task_columns of the products that
- * will use it. `words` is the most task_rows (for A) or task_columns (for B) times the words in
- * slice_depth. */
-sg_matmul_scratch *sg_take_matmul_scratch(sg_workspace *workspace, int threads, int64_t sums,
-                                          int64_t words);
-
-/* The slice_depth that cuts `depth` evenly into the fewest slices that suit the microkernel. */
-int sg_even_slice_depth(const sg_microkernel *microkernel, int64_t depth);
 
 #endif

@@ -12,7 +12,7 @@
 
 #include "ops/loss/linear/plan.h"
 #include "ops/loss/softmax.h"
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/sizing.h"
 
 /* What is needed to finish one token's gradients, once G has been multiplied. */
 typedef struct sg_token_state {
@@ -58,6 +58,7 @@ typedef struct sg_engine {
 
     /* The logits of the vocabulary's first ranges, from forward. */
     char *kept; /* [kept_ranges, kept_vectors, sg_kept_vector_bytes] */
+    int64_t kept_bytes;
     int64_t kept_ranges;
     int64_t kept_vectors;
     int64_t kept_first_vector; /* where the current chunk starts */

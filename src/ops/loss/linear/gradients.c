@@ -44,11 +44,7 @@ static sg_status multiply_input_gradient(const sg_tile *tile) {
     const sg_engine *engine = tile->engine;
     const sg_job *job = engine->job;
     const sg_rows weight = sg_rows_from(&engine->weight, tile->first_entry);
-    const int64_t tasks = engine->splits * sg_ceil_div(tile->tokens, engine->plan.task_tokens) *
-                          sg_ceil_div(job->hidden, SG_TASK_COLUMNS);
-    /* Narrower tasks keep many threads busy, and do not change any sum. */
-    const bool few_tasks = tasks < (int64_t)3 * job->call->threads;
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = engine->gradient_microkernel,
         .rows = tile->tokens,
         .columns = job->hidden,
@@ -56,7 +52,7 @@ static sg_status multiply_input_gradient(const sg_tile *tile) {
         .a.panels = tile->by_token,
         .b.matrix = &weight,
         .task_rows = engine->plan.task_tokens,
-        .task_columns = few_tasks ? SG_PANEL_MULTIPLE : SG_TASK_COLUMNS,
+        .task_columns = SG_TASK_COLUMNS,
         .slice_depth = SG_RANGE,
         .splits = engine->splits,
         .row_scale = engine->plan.online ? engine->factors : NULL,
@@ -66,6 +62,7 @@ static sg_status multiply_input_gradient(const sg_tile *tile) {
         .data = tile,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_PANEL_MULTIPLE, job->call->threads);
     return sg_run_matmul(job->call, &matmul);
 }
 
@@ -158,7 +155,7 @@ static sg_status multiply_head_gradient(const sg_tile *tile, bool bias) {
         .earlier = tokens_before > 0 ? sums : (sg_rows){0},
         .result = tokens_before + tile->tokens < job->live ? sums : gradient,
     };
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = engine->gradient_microkernel,
         .rows = tile->entries,
         .columns = columns,
@@ -175,6 +172,7 @@ static sg_status multiply_head_gradient(const sg_tile *tile, bool bias) {
         .data = &product,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_TASK_ROW_MULTIPLE, job->call->threads);
     return sg_run_matmul(job->call, &matmul);
 }
 

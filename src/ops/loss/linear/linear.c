@@ -7,6 +7,7 @@ enum {
     MIN_BFLOAT16_TOKENS = 32,
     /* Fewer multiply-adds than this are done before a second thread would wake. */
     MIN_THREADED_WORK = 1 << 20,
+    MANY_THREADS = 64,
 };
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
@@ -58,34 +59,43 @@ static void lay_out_tile(sg_engine *engine, sg_workspace *workspace) {
     }
 }
 
-/* How many threads' scratch fits within the bound that suregrad.h promises, beside `used` bytes.
- * Some of the bound is left for the caller: 6 of its 16 MiB, and room for a float32 copy of a
- * 16-bit input's gradient. */
-static int affordable_threads(const sg_engine *engine, int64_t used, int64_t thread_bytes) {
+/* What is left of the bound that suregrad.h promises, beside `used` bytes and the kept logits. Some
+ * of it is for the caller: 6 of its 16 MiB, and room for a float32 copy of a 16-bit input's
+ * gradient. */
+static int64_t spare_bytes(const sg_engine *engine, int64_t used) {
     const sg_job *job = engine->job;
     const int64_t elements = sg_mul(job->tokens, job->hidden);
-    if (sg_mul(elements, job->vocab) < MIN_THREADED_WORK) {
-        return 1;
-    }
     const int64_t budget = sg_min(job->call->context.memory_budget, SG_SIZE_LIMIT);
     const int64_t token_bytes = sg_mul(elements, engine->plan.float64_input_sums ? 16 : 12);
-    const int64_t bound = sg_add(sg_add(budget, token_bytes), 10 * SG_MIB);
-    const int64_t spare = bound - sg_add(used, engine->plan.kept_bytes);
-    return (int)sg_clamp(sg_fitting(spare, thread_bytes), 1, job->call->threads);
+    return sg_add(sg_add(budget, token_bytes), 10 * SG_MIB) - sg_add(used, engine->kept_bytes);
+}
+
+/* Takes scratch for as many threads as fit. Kept logits give up to a sixteenth of their room to
+ * MANY_THREADS, however many there are, so that the results do not depend on that. */
+static void lay_out_threads(sg_engine *engine, sg_workspace *workspace) {
+    const sg_job *job = engine->job;
+    const sg_plan *plan = &engine->plan;
+    const int64_t sums = SG_RANGE * sg_max(plan->task_tokens, SG_TASK_COLUMNS);
+    const int64_t words = SG_RANGE * sg_max(plan->microkernel->max_steps, SG_TASK_COLUMNS);
+    const int64_t thread_bytes = (sums + words) * SG_WORD;
+    engine->kept_bytes = plan->kept_bytes;
+    if (job->saved == NULL) {
+        const int64_t lacking = MANY_THREADS * thread_bytes - spare_bytes(engine, workspace->used);
+        engine->kept_bytes -= sg_clamp(lacking, 0, plan->kept_bytes / 16);
+    }
+    const int64_t fitting = sg_fitting(spare_bytes(engine, workspace->used), thread_bytes);
+    const bool is_small = sg_mul(sg_mul(job->tokens, job->hidden), job->vocab) < MIN_THREADED_WORK;
+    job->call->threads = is_small ? 1 : (int)sg_clamp(fitting, 1, job->call->threads);
+    engine->scratch = sg_take_matmul_scratch(workspace, job->call->threads, sums, words);
 }
 
 static void lay_out(void *data, sg_workspace *workspace) {
     sg_engine *engine = data;
-    sg_call *call = engine->job->call;
-    const sg_plan *plan = &engine->plan;
     lay_out_chunk(engine, workspace);
     lay_out_tile(engine, workspace);
-    const int64_t sums = SG_RANGE * sg_max(plan->task_tokens, SG_TASK_COLUMNS);
-    const int64_t words = SG_RANGE * sg_max(plan->microkernel->max_steps, SG_TASK_COLUMNS);
-    call->threads = affordable_threads(engine, workspace->used, (sums + words) * SG_WORD);
-    engine->scratch = sg_take_matmul_scratch(workspace, call->threads, sums, words);
+    lay_out_threads(engine, workspace);
     if (engine->job->saved == NULL) {
-        engine->kept = sg_workspace_take(workspace, plan->kept_bytes, 1);
+        engine->kept = sg_workspace_take(workspace, engine->kept_bytes, 1);
     }
 }
 
@@ -100,8 +110,7 @@ static void place_kept_logits(sg_engine *engine, int64_t chunk) {
                                     : saved->kept_exponentials != 0;
     const int64_t range_bytes =
         sg_mul(engine->kept_vectors, sg_kept_vector_bytes(job, engine->kept_exponentials));
-    engine->kept_ranges =
-        sg_min(engine->plan.ranges, sg_fitting(engine->plan.kept_bytes, range_bytes));
+    engine->kept_ranges = sg_min(engine->plan.ranges, sg_fitting(engine->kept_bytes, range_bytes));
     if (saved == NULL) {
         return;
     }
@@ -144,14 +153,9 @@ static void place_logit_gradients(sg_tile *tile) {
 
 /* ---- The loops ------------------------------------------------------------------------------- */
 
-/* The size that cuts `count` tokens into the fewest equal pieces of at most `most`. */
-static int64_t even_share(int64_t count, int64_t most) {
-    return sg_round_up(sg_ceil_div(count, sg_ceil_div(count, most)), SG_PANEL_MULTIPLE);
-}
-
 static sg_status for_each_tile(const sg_engine *engine, sg_status (*run)(const sg_tile *),
                                bool with_gradients) {
-    const int64_t block = even_share(engine->count, engine->plan.block);
+    const int64_t block = sg_even_part(engine->count, engine->plan.block, SG_PANEL_MULTIPLE);
     const int64_t entries = engine->plan.tile_ranges * SG_RANGE;
     sg_tile tile = {.engine = engine};
     for (; tile.first_entry < engine->job->vocab; tile.first_entry += entries) {
@@ -202,7 +206,7 @@ static sg_status run(void *data) {
         sg_pack_right(engine->gradient_microkernel, &engine->ones, rect, &engine->packed_ones, 0,
                       0);
     }
-    const int64_t chunk = even_share(job->live, engine->plan.chunk);
+    const int64_t chunk = sg_even_part(job->live, engine->plan.chunk, SG_PANEL_MULTIPLE);
     place_kept_logits(engine, chunk);
     for (; engine->done < job->live; engine->done += chunk) {
         engine->kept_first_vector = job->saved != NULL ? engine->done / SG_LANES : 0;

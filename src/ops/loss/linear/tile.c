@@ -92,7 +92,7 @@ static sg_status visit_logits(logits_product product) {
     const sg_microkernel *microkernel = engine->plan.microkernel;
     const int64_t hidden = engine->job->hidden;
     const sg_rows weight = sg_rows_from(&engine->weight, tile->first_entry + product.entry);
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = microkernel,
         .rows = product.entries,
         .columns = tile->tokens,
@@ -109,6 +109,7 @@ static sg_status visit_logits(logits_product product) {
         .data = &product,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_RANGE, engine->job->call->threads);
     return sg_run_matmul(engine->job->call, &matmul);
 }
 

@@ -13,7 +13,7 @@
 #define SG_OPS_LOSS_SOFT_ENGINE_H
 
 #include "ops/loss/soft/job.h"
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/sizing.h"
 
 enum {
     SG_STUDENT = 0,

@@ -68,7 +68,7 @@ static sg_status multiply(const product *self) {
     const sg_microkernel *microkernel = head->microkernel;
     const sg_rows weight = sg_rows_from(&head->weight, self->rows->first_entry);
     const int64_t first = self->rows->first_token - engine->first_packed;
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = microkernel,
         .rows = self->rows->entries,
         .columns = self->rows->tokens,
@@ -86,6 +86,7 @@ static sg_status multiply(const product *self) {
         .data = self,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_RANGE, head->job->call->threads);
     return sg_run_matmul(head->job->call, &matmul);
 }
 

@@ -85,24 +85,21 @@ static sg_status multiply_input_gradient(const sg_soft_tile *tile) {
         engine->is_centred
             ? sg_rows_at(engine->kernels, engine->centred_weight, SG_FLOAT32, student->hidden)
             : sg_rows_from(&engine->head->weight, tile->logits.first_entry);
-    const int64_t row_tasks = sg_ceil_div(tile->logits.tokens, SG_RANGE);
-    /* Narrower tasks keep many threads busy, and do not change any sum. */
-    const bool few_tasks =
-        row_tasks * sg_ceil_div(student->hidden, SG_RANGE) < (int64_t)3 * student->call->threads;
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = engine->gradient_microkernel,
         .rows = tile->logits.tokens,
         .columns = student->hidden,
         .depth = tile->logits.entries,
         .a.panels = tile->by_token,
         .b.matrix = &weight,
-        .task_rows = (int)sg_ceil_div(tile->logits.tokens, row_tasks),
-        .task_columns = few_tasks ? SG_PANEL_MULTIPLE : SG_RANGE,
+        .task_rows = SG_RANGE,
+        .task_columns = SG_RANGE,
         .slice_depth = SG_RANGE,
         .epilogue = add_to_input_sums,
         .data = tile,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_TASK_ROW_MULTIPLE, student->call->threads);
     return sg_run_matmul(student->call, &matmul);
 }
 
@@ -166,7 +163,7 @@ static sg_status multiply_weight_gradient(const sg_soft_tile *tile) {
             : sg_rows_at(engine->kernels, engine->weight_sums, SG_FLOAT32, student->hidden);
     const weight_product product = {tile->logits.first_token > 0 ? sums : (sg_rows){0},
                                     is_last_block(tile) ? gradient : sums};
-    const sg_matmul matmul = {
+    sg_matmul matmul = {
         .microkernel = engine->gradient_microkernel,
         .rows = tile->logits.entries,
         .columns = student->hidden,
@@ -182,6 +179,7 @@ static sg_status multiply_weight_gradient(const sg_soft_tile *tile) {
         .data = &product,
         .scratch = engine->scratch,
     };
+    sg_balance_tasks(&matmul, SG_TASK_ROW_MULTIPLE, student->call->threads);
     return sg_run_matmul(student->call, &matmul);
 }
 
