@@ -5,13 +5,15 @@ enum { FETCH_ROWS = 6, FETCH_COLUMNS = 12 };
 
 /* In elements of the result, if each thread takes its share of the tasks. */
 static double time_of(const sg_matmul *matmul, int rows, int columns, int threads) {
-    const int64_t tasks = sg_max(matmul->splits, 1) * sg_ceil_div(matmul->rows, rows) *
-                          sg_ceil_div(matmul->columns, columns);
+    const int64_t parts = sg_ceil_div(matmul->rows, rows) * sg_ceil_div(matmul->columns, columns);
+    const int64_t rounds = sg_ceil_div(sg_max(matmul->splits, 1) * parts, threads);
+    /* Tasks at the result's edges are smaller, so all rounds but one count at the mean size. */
+    const double mean = (double)matmul->rows * (double)matmul->columns / (double)sg_max(parts, 1);
+    /* Threads run at different speeds, so each also waits for a part of another's last task. */
+    const double last = (threads > 1 ? 1.25 : 1.0) * rows * columns;
     const double fetching =
         (1.0 + (double)FETCH_ROWS / rows) * (1.0 + (double)FETCH_COLUMNS / columns);
-    /* Threads run at different speeds, so each also waits for a part of another's last task. */
-    const double rounds = (double)sg_ceil_div(tasks, threads) + (threads > 1 ? 0.25 : 0.0);
-    return rounds * rows * columns * fetching;
+    return ((double)(rounds - 1) * mean + last) * fetching;
 }
 
 void sg_balance_tasks(sg_matmul *matmul, int row_multiple, int threads) {
