@@ -3,11 +3,16 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+
+# The last Python frame before autograd's engine, and the one that runs a Function's backward.
+ENGINE_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
+FUNCTION_BACKWARD: CodeType = torch.autograd.function.BackwardCFunction.apply.__code__
 
 
 @contextlib.contextmanager
@@ -90,6 +95,11 @@ def unless_graph_is_kept(ctx: Any, free: Callable[[], None]) -> None:
 def is_transformed() -> bool:
     """Whether forward-mode differentiation or a transform of torch.func, such as vmap, is on."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """The tensor by which a GradScaler multiplies the loss, once it has done so."""
+    return getattr(scaler, "_scale", None)
 
 
 def running_node() -> Any:

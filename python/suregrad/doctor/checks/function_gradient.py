@@ -59,6 +59,7 @@ def _add_fault(call: FunctionCall, recording: Recording, wrong: list[_Wrong]) ->
         site.capture = FunctionCapture(recording, position, found)
     certain = returned and not (passes_on and nonzero)
     fix = _FIX if certain else f"Nothing, if the Function is meant to do that. Otherwise: {_FIX}"
+    call.trace.operations.surrogates.add(call.name)
     call.trace.operations.add_fault(site, description, fix, certain)
 
 
@@ -119,6 +120,7 @@ class FunctionGradient(Check):
                 found = slopes.check(functools.partial(recording.rerun, position), x, claimed)
             except Unverifiable as reason:
                 call.skip(f"for argument {position}, {reason}")
+                call.trace.operations.surrogates.add(call.name)
                 continue
             self._verified += 1
             if found:

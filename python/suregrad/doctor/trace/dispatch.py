@@ -1,10 +1,12 @@
 """Traces every operation that reaches torch's dispatcher."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from suregrad._core import torch_private
@@ -13,13 +15,15 @@ from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.report import FORWARD
+from suregrad.doctor.trace import places
 from suregrad.doctor.trace.events import Listener, OperationCall, tensors_in
 from suregrad.doctor.trace.places import Place
 from suregrad.doctor.trace.provenance import Producer
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.reproducer import OperationCapture
+from suregrad.doctor.trace.tape import ModelCall
 
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"  # what GradScaler.unscale_ calls
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale"  # what GradScaler.unscale_ calls
 
 
 class OperationTracer(torch_private.DispatchMode):
@@ -30,6 +34,7 @@ class OperationTracer(torch_private.DispatchMode):
         self.wants: Callable[[Place], bool] = lambda place: True
         self.on_overflow: Callable[[], None] = lambda: None
         self._parameters_read: set[Tensor] = set()
+        self._model_kwargs: object = None
         self._process = os.getpid()  # a forked data loader inherits the mode, but is not traced
 
     def __torch_dispatch__(
@@ -48,9 +53,11 @@ class OperationTracer(torch_private.DispatchMode):
         if not self.wants(place) or operation.namespace in ("profiler", "prim"):
             return operation(*args, **given.kwargs)
         about = operations.describe(operation)
-        call = OperationCall(self.trace, operation, about, given, inputs, place)
+        grad_enabled = torch.is_grad_enabled()
+        call = OperationCall(self.trace, operation, about, given, inputs, place, grad_enabled)
         self.trace.operations.note(about, inputs)
         if place.phase == FORWARD:
+            self._note_model_call(call)
             self.trace.forward.note(about.name, inputs, place)
         for listener in self.listeners:
             listener.on_operation(call)
@@ -59,12 +66,27 @@ class OperationTracer(torch_private.DispatchMode):
             return operation(*args, **given.kwargs)
         return self._run_kernel(call)
 
+    def _note_model_call(self, first: OperationCall) -> None:
+        running = self.trace.locator.outermost_call
+        if running is None or running["kwargs"] is self._model_kwargs:
+            return
+        self._model_kwargs = running["kwargs"]  # each call has a dict of its own
+        arguments = list(_tensors_among([running["args"], running["kwargs"]]))
+        grad_enabled = first.grad_enabled or first.place.function is not None
+        grad_enabled |= torch_private.in_function_forward()
+        call = ModelCall(running["self"], arguments, places.model_caller(), grad_enabled)
+        with torch_private.unobserved():
+            for listener in self.listeners:
+                listener.on_model_call(self.trace, call)
+
     def _run_kernel(self, call: OperationCall) -> Any:
         run = functools.partial(call.operation, *call.given.args, **call.given.kwargs)
         # A view computes nothing, unless it turns out to make a copy.
         if call.about.is_view:
             call.result = run()
             if all(torch_private.shares_memory(x, call.inputs[0]) for x in tensors_in(call.result)):
+                for listener in self.listeners:
+                    listener.after_view(call)
                 return call.result
         with torch_private.unobserved():
             self._scan_new_parameters(call)
@@ -80,7 +102,7 @@ class OperationTracer(torch_private.DispatchMode):
             for listener in self.listeners:
                 listener.after_kernel(call)
             self._mark_outputs(call)
-            if call.about.name == _UNSCALE:
+            if call.about.name == UNSCALE:
                 self.trace.optimizer.has_scaler = True
                 _, found_inf, *_ = call.given.args
                 if host.values(found_inf).any():
@@ -113,6 +135,16 @@ class OperationTracer(torch_private.DispatchMode):
             read = own_inputs.get(key, inputs)
             producer = Producer(read, lambda: call.site, given.args, call.is_wrong)
             self.trace.provenance.mark(producer, output, any(output is x for x in written))
+
+
+def _tensors_among(value: Any) -> Iterator[Tensor]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Mapping)):
+        value = getattr(value, "__dict__", ())
+    if isinstance(value, Tensor) and host.is_readable(value):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_among(part)
 
 
 def _foreach_inputs(call: OperationCall) -> dict[int, list[Tensor]]:

@@ -14,6 +14,7 @@ from suregrad.doctor.report import BACKWARD
 from suregrad.doctor.trace.places import Place, Site
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.reproducer import OperationCapture
+from suregrad.doctor.trace.tape import BackwardPass, Entry, ModelCall
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
@@ -30,7 +31,9 @@ class OperationCall:
     given: Arguments
     inputs: list[Tensor]  # the tensors among the arguments
     place: Place
+    grad_enabled: bool
     result: Any = None
+    entry: Entry | None = None  # on the tape, if it is recorded there
     is_wrong: bool = False  # set by a check, so that NaNs or zeros in the result are blamed on it
     capture: OperationCapture | None = None
     notes: dict["Listener", Any] = field(default_factory=dict)  # from one event to the next
@@ -77,9 +80,16 @@ class FunctionCall:
 class Listener:
     """Override the events that you need.
 
-    Tensor operations in `before_kernel`, `after_kernel`, `after_function` and `on_leaf` are hidden
-    from the trace and from autograd. In the others, wrap them in `torch_private.unobserved()`.
+    Tensor operations are hidden from the trace and from autograd in `on_model_call`, `on_export`,
+    `before_kernel`, `after_kernel`, `after_function`, `before_pass`, `on_leaf` and `after_pass`. In
+    the others, wrap them in `torch_private.unobserved()`.
     """
+
+    def on_model_call(self, trace: Trace, call: ModelCall) -> None:
+        """A model, or a part that the step calls directly, has begun its forward."""
+
+    def on_export(self, tensor: Tensor, place: Place) -> None:
+        """While gradients are on, values computed from the weights go to Python or NumPy."""
 
     def on_operation(self, call: OperationCall) -> None:
         """Any operation is about to run, even a view, an allocation or a collective."""
@@ -89,6 +99,9 @@ class Listener:
 
     def after_kernel(self, call: OperationCall) -> None:
         """It has run, and `call.result` is set."""
+
+    def after_view(self, call: OperationCall) -> None:
+        """An operation has returned a view of its first input, as `detach` does too."""
 
     def before_function(self, call: FunctionCall, args: Sequence[Any], kwargs: Any) -> None:
         """A custom Function's forward is about to run."""
@@ -105,8 +118,14 @@ class Listener:
     def on_checkpoint(self, needs_grad: bool) -> None:
         """A reentrant checkpoint begins. `needs_grad` says whether any input requires grad."""
 
+    def before_pass(self, trace: Trace, backward: BackwardPass) -> None:
+        """An outermost `backward()` is about to run."""
+
     def on_leaf(self, leaf: Tensor) -> None:
         """A backward pass is about to accumulate into this tensor's `.grad`."""
+
+    def after_pass(self, trace: Trace, backward: BackwardPass) -> None:
+        """It has run. Its part of the tape can be played back now, and no later."""
 
     def after_backward(self, trace: Trace) -> None:
         """An outermost backward pass has ended, and the trace has read the gradients."""

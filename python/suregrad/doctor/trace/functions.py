@@ -11,10 +11,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from suregrad._core import torch_private
 from suregrad._core.patching import patched
+from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.trace import places
 from suregrad.doctor.trace.dispatch import OperationTracer
 from suregrad.doctor.trace.events import FunctionCall
 from suregrad.doctor.trace.provenance import Producer
+from suregrad.doctor.trace.taping import Taping
+from suregrad.losses import chunk_loop
 
 
 def _subclasses_first(base: Any) -> list[type]:
@@ -24,8 +27,8 @@ def _subclasses_first(base: Any) -> list[type]:
 
 
 class FunctionTracer:
-    def __init__(self, operations: OperationTracer) -> None:
-        self._operations = operations
+    def __init__(self, operations: OperationTracer, taping: Taping) -> None:
+        self._operations, self._taping = operations, taping
         self._trace, self._listeners = operations.trace, operations.listeners
         # A Function that defines setup_context gets its ctx only there, after its forward.
         self._awaiting_context: FunctionCall | None = None
@@ -36,6 +39,7 @@ class FunctionTracer:
         with contextlib.ExitStack() as stack:
 
             def wrap(function: Any, /, **options: Any) -> None:
+                self._wrap_for_tape(function, stack)
                 if places.is_custom(function):
                     self._wrap(function, stack)
 
@@ -43,6 +47,7 @@ class FunctionTracer:
                 wrap(function)
             stack.enter_context(patched(Function, "__init_subclass__", classmethod(wrap)))
             stack.enter_context(self._tracing_checkpoints())
+            stack.enter_context(self._taping_chunks())
             yield
 
     def _tracing_checkpoints(self) -> contextlib.AbstractContextManager[None]:
@@ -55,6 +60,32 @@ class FunctionTracer:
             return forward(ctx, *args)
 
         return patched(CheckpointFunction, "forward", staticmethod(traced_forward))
+
+    def _taping_chunks(self) -> contextlib.AbstractContextManager[None]:
+        """The chunked losses compute with gradients off, and join the graph afterwards."""
+        run = chunk_loop.run
+
+        def taped_run(function: Any, slices: Any, inputs: Any, **options: Any) -> Any:
+            with self._taping.looking_inside(inputs):
+                return run(function, slices, inputs, **options)
+
+        return patched(chunk_loop, "run", taped_run)
+
+    def _wrap_for_tape(self, function: Any, stack: contextlib.ExitStack) -> None:
+        forward, first = function.forward, int(function.setup_context is Function.setup_context)
+        is_opaque = places.is_custom(function) and not places.is_from_library(function)
+
+        @functools.wraps(forward)
+        def taped_forward(*given: Any, **kwargs: Any) -> Any:
+            run = functools.partial(forward, *given, **kwargs)
+            if not torch_private.has_modes():
+                return run()
+            if is_opaque:
+                return self._taping.call_function(function, Arguments(given[first:], kwargs), run)
+            with self._taping.looking_inside(given):
+                return run()
+
+        stack.enter_context(patched(function, "forward", staticmethod(taped_forward)))
 
     def _wrap(self, function: Any, stack: contextlib.ExitStack) -> None:
         forward, setup = function.forward, function.setup_context

@@ -31,6 +31,8 @@ class OperationRecord:
         self.verified: Counter[str] = Counter()  # calls that were compared with a reference, by op
         self.faults: dict[str, Fault] = {}  # by Site.op
         self.skipped: Counter[tuple[str, str]] = Counter()  # unverified calls, by op and reason
+        # Custom Functions whose backward may differ from their forward's slope on purpose.
+        self.surrogates: set[str] = set()
 
     def note(self, about: Description, inputs: Sequence[Tensor]) -> None:
         self.names.add(about.name)

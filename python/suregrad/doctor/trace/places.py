@@ -24,8 +24,9 @@ from suregrad.distributed import fsdp
 from suregrad.doctor.report import BACKWARD, FORWARD, OPTIMIZER
 
 # What a stack frame can be: code of torch, suregrad or Python itself, which a report leaves out;
-# another installed package; the user's own code; a module's call; or torch.compile's wrapper.
-_HIDDEN, _LIBRARY, _OWN, _MODULE_CALL, _COMPILED_CALL = range(5)
+# another installed package; the user's own code; a module's call; torch.compile's wrapper; or a
+# function of torch.nn.functional.
+_HIDDEN, _LIBRARY, _OWN, _MODULE_CALL, _COMPILED_CALL, _FUNCTIONAL = range(6)
 _HIDDEN_FOLDERS = tuple(
     folder + os.sep for folder in (os.path.dirname(torch.__file__), str(Path(__file__).parents[2]))
 )
@@ -40,6 +41,7 @@ class Place(NamedTuple):
     modules: tuple[nn.Module, ...] = ()  # the innermost first
     lines: tuple[Line, ...] = ()  # the innermost line outside torch, then the user's own line
     function: str | None = None  # the custom Function that is running
+    torch_function: str = ""  # the one of torch.nn.functional, such as "kl_div"
 
 
 @dataclass(eq=False)
@@ -67,6 +69,8 @@ def _role(code: CodeType) -> int:
         return _MODULE_CALL
     if torch_private.is_compiled_call(code):
         return _COMPILED_CALL
+    if name == nn.functional.__file__:
+        return _FUNCTIONAL
     installed = "site-packages" in name or "dist-packages" in name
     standard = not installed and name.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     if standard or name.startswith(_HIDDEN_FOLDERS):
@@ -74,13 +78,60 @@ def _role(code: CodeType) -> int:
     return _LIBRARY if installed else _OWN
 
 
+def is_from_library(function: type) -> bool:
+    """Whether torch.library has made this Function, around an operator that is dispatched."""
+    return function.__name__.startswith(_LIBRARY_FUNCTION)
+
+
 def is_custom(function: type | None) -> bool:
     """Whether this autograd Function is defined outside torch and suregrad."""
     if function is None:
         return False
-    if function.__name__.startswith(_LIBRARY_FUNCTION):
+    if is_from_library(function):
         return not function.__name__.startswith(f"{_LIBRARY_FUNCTION}suregrad_")
     return not function.__module__.startswith(("torch.", "suregrad."))
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames outside torch and suregrad, the innermost first, up to the model's."""
+    found: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (role := _role(frame.f_code)) == _MODULE_CALL:
+            yield from found
+            found = []
+        elif role in (_OWN, _LIBRARY):
+            found.append(frame)
+        frame = frame.f_back
+
+
+def model_caller() -> Place:
+    """The line that called the outermost running module, and the user's own line that led there."""
+    lines: list[Line] = []
+    found_own = False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (role := _role(frame.f_code)) == _MODULE_CALL:
+            lines, found_own = [], False
+        elif not found_own and (role == _OWN or (role == _LIBRARY and not lines)):
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            found_own = role == _OWN
+        frame = frame.f_back
+    return Place(FORWARD, lines=tuple(lines))
+
+
+def running_hook() -> Place | None:
+    """During a backward pass: the user's hook that autograd has called, if it has called one."""
+    lines: list[Line] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not torch_private.ENGINE_CALL:
+        is_users = _role(frame.f_code) in (_OWN, _LIBRARY)
+        is_mode = is_users and frame.f_code.co_name == "__torch_dispatch__"
+        if is_mode or frame.f_code is torch_private.FUNCTION_BACKWARD:
+            return None
+        lines += [(frame.f_code.co_filename, frame.f_lineno)] * is_users
+        frame = frame.f_back
+    return Place(BACKWARD, lines=(lines[-1],)) if lines else None
 
 
 def source_text(line: Line) -> str:
@@ -140,6 +191,7 @@ class Locator:
     def __init__(self) -> None:
         self.optimizing = False  # True from the end of a backward pass to the next forward
         self.saw_compiled_call = False
+        self.outermost_call: Any = None  # the locals of that module call, as of the last `here`
         self._functions: list[_RunningFunction] = []
         self._nodes: dict[int, Place] = {}  # by the node's sequence number
         # Checkpointing makes nodes during backward, maybe on a thread that has its own sequence
@@ -155,22 +207,25 @@ class Locator:
         finally:
             self._functions.pop()
 
-    def _stack(self) -> tuple[tuple[nn.Module, ...], tuple[Line, ...]]:
+    def _stack(self) -> tuple[tuple[nn.Module, ...], tuple[Line, ...], str]:
         modules: list[nn.Module] = []
         lines: list[Line] = []
-        found_own = False
+        found_own, self.outermost_call, torch_function = False, None, ""
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             role = _role(frame.f_code)
             if role == _MODULE_CALL:
-                modules.append(frame.f_locals["self"])
+                self.outermost_call = frame.f_locals
+                modules.append(self.outermost_call["self"])
             elif role == _COMPILED_CALL:
                 self.saw_compiled_call = True
+            elif role == _FUNCTIONAL:
+                torch_function = torch_function if lines else frame.f_code.co_name
             elif role != _HIDDEN and not found_own and (role == _OWN or not lines):
                 lines.append((frame.f_code.co_filename, frame.f_lineno))
                 found_own = role == _OWN
             frame = frame.f_back
-        return tuple(modules), tuple(lines)
+        return tuple(modules), tuple(lines), torch_function
 
     def place_of(self, node: Any) -> Place:
         """The place of an autograd node's backward."""
@@ -183,7 +238,7 @@ class Locator:
         return place._replace(phase=BACKWARD, function=function)
 
     def here(self) -> Place:
-        modules, lines = self._stack()
+        modules, lines, torch_function = self._stack()
         task, grad_enabled = torch_private.backward_task(), torch.is_grad_enabled()
         innermost = self._functions[-1] if self._functions else None
         function = innermost.name if innermost and innermost.depth == len(modules) else None
@@ -200,7 +255,7 @@ class Locator:
             self.optimizing = False
         if self.optimizing and not grad_enabled:
             return Place(OPTIMIZER, modules, lines)
-        place = Place(FORWARD, modules, lines, function)
+        place = Place(FORWARD, modules, lines, function, torch_function)
         self._nodes.setdefault(torch_private.latest_node_number(), place)
         self._recomputed.clear()
         return place

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from suregrad._core import torch_private
+from suregrad.doctor.progress import Progress
 from suregrad.doctor.trace.backward import BackwardRecord
 from suregrad.doctor.trace.forward import ForwardRecord
 from suregrad.doctor.trace.inventory import Inventory
@@ -23,6 +24,7 @@ class Trace:
         self.inventory = inventory
         self.captures = captures  # keep the inputs of each call, so that a reproducer can be saved
         self.locator = Locator()
+        self.progress = Progress()  # for checks that take long
         self.provenance = Provenance(inventory)
         self.operations = OperationRecord()
         self.forward = ForwardRecord(inventory)

@@ -5,7 +5,8 @@
 3. A patch of `torch.autograd.backward` sees each loss, and afterwards the gradients.
 4. Global optimizer hooks see the gradients before each step, and the weights after it.
 
-All four write to one `Trace` (record.py) and tell the listeners (events.py).
+All four write to one `Trace` (record.py) and tell the listeners (events.py). The first listeners
+write the tape (taping.py), and hand each backward pass its part of it (passes.py).
 """
 
 import contextlib
@@ -31,8 +32,10 @@ from suregrad.doctor.trace.dispatch import OperationTracer
 from suregrad.doctor.trace.events import Listener, tensors_in
 from suregrad.doctor.trace.functions import FunctionTracer
 from suregrad.doctor.trace.inventory import groups_of
+from suregrad.doctor.trace.passes import PassTracer
 from suregrad.doctor.trace.provenance import LOSS, WEIGHTS, Producer
 from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.taping import Taping
 
 
 class LossWithoutGradient(RuntimeError):
@@ -56,8 +59,10 @@ def _is_non_finite(tensor: Tensor) -> bool:
 
 class Tracer:
     def __init__(self, trace: Trace, listeners: Sequence[Listener], progress: Progress) -> None:
-        self._trace, self._listeners = trace, listeners
-        self.operations = OperationTracer(trace, listeners, progress)
+        self._trace, self._listeners, self._taping = trace, listeners, Taping(trace)
+        self._passes = PassTracer(trace, self._taping, listeners)
+        trace.progress = progress
+        self.operations = OperationTracer(trace, [self._taping, self._passes, *listeners], progress)
         self.operations.on_overflow = self._on_overflow
         self._patches = contextlib.ExitStack()
         self._overflowed = self._stopped = False
@@ -71,7 +76,8 @@ class Tracer:
             self._patches as patches,
         ):
             patches.enter_context(torch_private.without_compiler())
-            patches.enter_context(FunctionTracer(self.operations).tracing())
+            patches.enter_context(FunctionTracer(self.operations, self._taping).tracing())
+            patches.enter_context(self._passes.tracing())
             patches.enter_context(around_backward(self._before_backward, self._after_backward))
             for kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
                 patches.enter_context(_materializing_untraced(kind))

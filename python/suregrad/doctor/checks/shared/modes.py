@@ -1,0 +1,30 @@
+"""The layers that behave differently in train mode and in eval mode."""
+
+from torch import nn
+
+TRAIN_FIX = (
+    "Call model.train() before training, and again after each evaluation. from_pretrained returns a "
+    "model in eval mode. If dropout is meant to be off, set its probability to 0."
+)
+EVAL_FIX = "Call model.eval() before you evaluate, and model.train() afterwards."
+MOVES_STATISTICS = "its data moves batch norm's running statistics, and its result is not the model's"
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return getattr(module, "running_mean", None) is not None and hasattr(module, "momentum")
+
+
+def _drops(module: nn.Module) -> bool:
+    is_own = "Dropout" in type(module).__name__
+    rate = getattr(module, "p" if is_own else "dropout", 0.0)
+    is_single = isinstance(module, nn.RNNBase) and module.num_layers == 1
+    return isinstance(rate, float) and rate > 0 and not is_single
+
+
+def sleeping_layers(model: nn.Module) -> list[nn.Module]:
+    """Dropouts and trained batch norms that are in eval mode."""
+
+    def is_trained_norm(module: nn.Module) -> bool:
+        return has_statistics(module) and all(x.requires_grad for x in module.parameters())
+
+    return [x for x in model.modules() if not x.training and (_drops(x) or is_trained_norm(x))]

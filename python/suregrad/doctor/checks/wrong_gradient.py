@@ -1,0 +1,193 @@
+"""The gradients are not the slope of the loss. This needs no formula, so it covers any kernel.
+
+Observes:  what a backward pass adds to each parameter's gradient, and the loss as it is played
+           back from the tape with the weights moved a little (see replay/slopes.py).
+Concludes: `wrong_gradient`, for the parameters whose gradients disagree. The one that forward uses
+           last names the module, because a wrong gradient spreads to all that come before.
+Excuses:   what is meant to pass no gradient, behind `.detach()` or `torch.no_grad()`; parameters
+           behind a Function with a surrogate gradient. It is a warning if a hook, a write to
+           `.data` or rounding to 16 bits may be the reason.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from suregrad._core import torch_private
+from suregrad._core.text import counted
+from suregrad.doctor import scan
+from suregrad.doctor.checks import Check, Review
+from suregrad.doctor.checks.shared import findings
+from suregrad.doctor.reference.rules import Unverifiable
+from suregrad.doctor.replay.slopes import SlopeTest
+from suregrad.doctor.report import BACKWARD, ERROR, WARNING, Finding, owner_of
+from suregrad.doctor.trace import places, tape
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.tape import BackwardPass, Entry
+
+# The relative error of a gradient that is noticed, and the one that rounding cannot explain.
+_EXACT, _TF32, _HALF = (0.02, 0.1), (0.05, 0.3), (0.25, 0.6)
+_MOST_PLAYBACKS = {True: 600, False: 40}  # to find the parameters, by whether the tape is small
+_FIX = (
+    "Look there for what makes backward differ from forward: a checkpoint that draws other random "
+    "numbers the second time (keep preserve_rng_state=True), an extension or a write to .data that "
+    "overwrites a tensor which autograd has saved, or a hook that changes gradients."
+)
+
+
+def _tolerances(trace: Trace) -> tuple[float, float]:
+    if trace.operations.dtypes & {torch.float16, torch.bfloat16}:
+        return _HALF
+    kinds = [(x, kind) for x in trace.operations.devices for kind in ("matmul", "conv", "rnn")]
+    roundoff = max((torch_private.product_roundoff(*each) for each in kinds), default=0.0)
+    return _HALF if roundoff > 2.0**-9 else _TF32 if roundoff else _EXACT
+
+
+def _first_uses(backward: BackwardPass) -> dict[Tensor, Entry]:
+    """The leaves that got a gradient, in the order of their first use."""
+    found: dict[Tensor, Entry] = {}
+    for entry in backward.entries:
+        for leaf in tape.leaves_of([entry]):
+            if leaf in backward.gradients and leaf.numel():
+                found.setdefault(leaf, entry)
+    return found
+
+
+def _wrong_among(test: SlopeTest, leaves: Sequence[Tensor], tolerance: float, most: int) -> list:
+    """Halves the group, the later half first. When the playbacks run out, a group stays whole."""
+    if len(leaves) == 1 or test.playbacks >= most:
+        return list(leaves)
+    found: list[Tensor] = []
+    for half in (leaves[len(leaves) // 2 :], leaves[: len(leaves) // 2]):
+        if found and test.playbacks >= most:
+            return [*half, *found]
+        try:
+            if any(test.measure(half, tolerance).exceeds(tolerance) for _ in range(2)):
+                found[:0] = _wrong_among(test, half, tolerance, most)
+        except Unverifiable:
+            continue
+    return found
+
+
+def _spoiled(entry: Entry, trace: Trace) -> Finding:
+    assert entry.spoiled is not None
+    message = (
+        f"The result of {entry.spoiled.op} changed before {entry.op} read it, although no "
+        "operation wrote to it."
+    )
+    fix = (
+        "Look between the two for an extension or NumPy code that writes to a tensor's memory, and "
+        "give it a copy. If there is none, the device or its driver is at fault."
+    )
+    return findings.at(trace, entry, "wrong_gradient", ERROR, message, fix)
+
+
+class WrongGradient(Check):
+    order = 45
+
+    def __init__(self) -> None:
+        self._tests: Counter[Hashable] = Counter()  # by the kind of pass
+        self._verified: set[Tensor] = set()
+        self._unchecked: dict[Tensor, str] = {}
+        self._finding: Finding | None = None
+
+    def before_pass(self, trace: Trace, backward: BackwardPass) -> None:
+        backward.wants_gradients = backward.is_due(self._tests) and self._finding is None
+
+    def after_pass(self, trace: Trace, backward: BackwardPass) -> None:
+        if not backward.wants_gradients or trace.has_numeric_error:
+            return
+        if not all(scan.scan(x).finite for x in backward.gradients.values()):
+            return  # a GradScaler will try again
+        self._tests[backward.kind] += 1
+        uses = _first_uses(backward)
+        for entry in backward.entries:
+            behind, why = entry.unrecorded, "their gradient passes through code that is not seen"
+            if entry.is_function and entry.name in trace.operations.surrogates:
+                behind = list(tape.leaves_of([*tape.ancestors(entry.refs), entry]))
+                why = f"{entry.name} may not be meant to give the slope"
+            for leaf in behind:
+                uses.pop(leaf, None)
+                self._unchecked[leaf] = why
+        try:
+            if any(not scan.scan(backward.gradients[x]).all_zero for x in uses):
+                self._test(trace, backward, uses)
+                self._verified.update(uses)
+        except Unverifiable as reason:
+            self._unchecked.update(dict.fromkeys(uses, str(reason)))
+
+    def _test(self, trace: Trace, backward: BackwardPass, uses: dict[Tensor, Entry]) -> None:
+        test, (tolerance, certain) = SlopeTest(backward, uses, trace.progress), _tolerances(trace)
+        is_small = backward.is_small
+        slopes = [test.measure(uses, tolerance) for _ in range(3 if is_small else 1)]
+        if not any(slope.exceeds(tolerance) for slope in slopes):
+            return
+        slopes += [test.measure(uses, tolerance) for _ in range(3 if is_small else 2)]
+        if statistics.fmean((x.measured - 1) ** 2 for x in slopes) <= tolerance**2:
+            return
+        spoiled = next((x for x in backward.entries if x.spoiled), None)
+        if spoiled is None:
+            _require_same_loss(test, backward, tolerance)
+        most = test.playbacks + _MOST_PLAYBACKS[is_small]
+        if wrong := _wrong_among(test, list(uses), tolerance, most):
+            slopes = [test.measure(wrong, tolerance) for _ in range(4 if is_small else 2)]
+        error = math.sqrt(statistics.fmean((x.measured - 1) ** 2 for x in slopes))
+        finding = _finding(trace, backward, wrong or list(uses), uses, error, error >= certain)
+        if spoiled is not None:
+            cause = _spoiled(spoiled, trace)
+            cause.message += f" {finding.message}"
+            cause.parameters, finding = finding.parameters, cause
+        self._finding = finding
+
+    def conclude(self, review: Review) -> None:
+        if review.root is not None:
+            return
+        review.report.findings += [self._finding] if self._finding else []
+        review.report.verified["gradient slope"] = len(self._verified & set(review.parameters))
+        reasons: dict[str, list[Tensor]] = {}
+        for x in review.parameters if review.trace.backward.passes else ():
+            if review.has_gradient(x) and x not in self._verified and self._finding is None:
+                why = self._unchecked.get(x, "they are sharded, or their gradient is not dense")
+                reasons.setdefault(why, []).append(x)
+        for why, parameters in reasons.items():
+            review.leave_unchecked(parameters, f"the loss's slope was not measured: {why}")
+
+
+def _require_same_loss(test: SlopeTest, backward: BackwardPass, tolerance: float) -> None:
+    if not abs(test.loss(None) - backward.value) <= tolerance / 20 * abs(backward.value) + 1e-6:
+        raise Unverifiable("forward gives another loss when it is run again")
+
+
+def _finding(
+    trace: Trace,
+    backward: BackwardPass,
+    wrong: list[Tensor],
+    uses: dict[Tensor, Entry],
+    error: float,
+    certain: bool,
+) -> Finding:
+    inventory, last = trace.inventory, uses[wrong[-1]]
+    names = inventory.names_of(wrong)
+    message = (
+        f"{counted(len(wrong), 'parameter')}: the gradient is not the slope of the loss. When they "
+        f"move a little, the loss's change differs from what it predicts by about {error:.0%}."
+    )
+    if len(wrong) < len(uses) and (name := inventory.name_of(wrong[-1])):
+        message += f" Of these, forward uses {name} last. The trouble starts there or just after."
+    place, hidden = last.place, next((x for x in backward.entries if x.is_hidden_write), None)
+    if backward.hook is not None:
+        place, certain = backward.hook, False
+        message += " A hook ran during backward, and may be meant to change gradients."
+    elif hidden is not None:
+        place, certain = hidden.place, False
+        message += f" {hidden.op} changed a tensor out of autograd's sight."
+    elif any(x.may_hide_stops for x in backward.entries):
+        certain = False
+        message += " A torch.no_grad() inside a reentrant checkpoint or chunked loss looks the same."
+    module = owner_of(inventory.names_of(wrong[-1:]))
+    where = {"module": module, "phase": BACKWARD, "source": places.describe_lines(place)}
+    return Finding("wrong_gradient", ERROR if certain else WARNING, message, _FIX, names, **where)

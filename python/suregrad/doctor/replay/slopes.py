@@ -1,0 +1,142 @@
+"""Tests whether the gradients of a backward pass are the slope of its loss.
+
+The weights are moved a little along a direction, both ways, and the loss is played back from the
+tape at each end. The gradients predict how much it changes. Each direction has a part along the
+gradient, which shows a wrong size, and a random part across it, which shows a missing term.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from suregrad.doctor import host, scan
+from suregrad.doctor.progress import Progress
+from suregrad.doctor.reference.rules import Unverifiable
+from suregrad.doctor.replay.playback import Playback
+from suregrad.doctor.trace import passes
+from suregrad.doctor.trace.tape import BackwardPass, Entry, Ref
+
+# Steps relative to each weight's size, in the order in which they are tried. Curvature distorts
+# large ones and rounding small ones. Not every operation or device has float64.
+_LADDERS = (
+    (torch.float32, (2.0**-8, 2.0**-5, 2.0**-11)),
+    (torch.float64, (2.0**-19, 2.0**-22)),
+)
+_SIZE_AT_ZERO = 0.01  # of a weight that starts at zero
+
+
+class Slope(NamedTuple):
+    """Along one direction, in units of the slope that the gradients predict."""
+
+    measured: float
+    doubt: float = 0.0
+
+    def exceeds(self, tolerance: float) -> bool:
+        return not abs(self.measured - 1) <= tolerance + self.doubt
+
+
+class _Moved(Playback):
+    """Kinks stay on the side that they were on, so that the loss is smooth round the weights."""
+
+    shifts: dict[Tensor, Tensor]
+    step = 0.0
+
+    def leaf(self, ref: Ref, values: Tensor) -> Tensor:
+        if ref.leaf not in self.shifts or not self.step:
+            return values
+        moved = values.new_empty_strided(values.shape, values.stride()).copy_(values)
+        return moved.add_(self.shifts[ref.leaf].to(values.device), alpha=self.step)
+
+    def instead(self, entry: Entry, args: list[Any]) -> Tensor | None:
+        if (choice := entry.choice) is None:
+            return None
+        x: Tensor = args[0]
+        if entry.name == "native_dropout":
+            return x * choice / (1 - args[1]) if args[2] is not False and args[1] < 1 else None
+        if entry.name == "max_pool2d_with_indices":
+            return x.flatten(-2).gather(-1, choice.flatten(-2)).view(choice.shape)
+        leak = 0.0 if entry.name == "relu" else args[1] if len(args) > 1 else 0.01
+        return torch.where(choice, x, x * leak)
+
+
+def _size(weight: Tensor) -> float:
+    summary = scan.scan(weight)
+    return max(summary.norm / math.sqrt(summary.elements), _SIZE_AT_ZERO * summary.all_zero, 1e-6)
+
+
+class SlopeTest:
+    def __init__(self, backward: BackwardPass, leaves: Collection[Tensor], progress: Progress):
+        self._backward, self._progress = backward, progress
+        self._generator = np.random.default_rng(0)
+        self.playbacks = 0
+        # How far each leaf moves, and how much that would change the loss along its gradient.
+        self._sizes = {x: _size(x) for x in leaves}
+        self.effects = {x: self._sizes[x] * scan.scan(backward.gradients[x]).norm for x in leaves}
+        # A few large gradients must not drown the others. Small ones may be only rounding noise.
+        typical = float(np.median([x for x in self.effects.values() if x] or [0.0]))
+        self._most = max(typical, 0.03 * max(self.effects.values(), default=0.0))
+        self._centres: dict[torch.dtype | None, float] = {}
+
+    def _direction(self, leaves: Collection[Tensor]) -> tuple[dict[Tensor, Tensor], float]:
+        """A shift of each leaf, and the slope that the gradients predict along them."""
+        effects = {x: min(self.effects[x], self._most) for x in leaves}
+        predicted, shifts = math.hypot(*effects.values()), {}
+        for leaf, effect in effects.items():
+            shift = self._generator.standard_normal(tuple(leaf.shape), np.float32)
+            if effect:
+                gradient = host.values(self._backward.gradients[leaf])
+                unit = gradient / (self.effects[leaf] / self._sizes[leaf])
+                along = effect / predicted - float((shift * unit).sum())
+                shift = (shift + along * unit) * (effect / self.effects[leaf])
+            shifts[leaf] = torch.from_numpy(np.asarray(shift * self._sizes[leaf], np.float32))
+        return shifts, predicted
+
+    def loss(self, dtype: torch.dtype | None, shifts: Any = None, step: float = 0.0) -> float:
+        if not step and dtype in self._centres:
+            return self._centres[dtype]
+        playback = _Moved(self._backward.losses, dtype, self._progress)
+        playback.shifts, playback.step = shifts or {}, step
+        self.playbacks += 1
+        total = passes.total(playback.run(), self._backward.seeds)
+        return total if step else self._centres.setdefault(dtype, total)
+
+    def _ladder(
+        self, dtype: torch.dtype, steps: Any, shifts: Any, predicted: float, tolerance: float
+    ) -> Iterator[Slope]:
+        """First a slope that agrees, if any step gives one. Else those of neighbouring steps."""
+        ends = {}
+        for step in steps:
+            above, below = ends[step] = [self.loss(dtype, shifts, x) for x in (step, -step)]
+            if not (slope := Slope((above - below) / (2 * step * predicted))).exceeds(tolerance):
+                yield slope
+                return
+        for large, small in itertools.pairwise(sorted(ends, reverse=True)):
+            slopes = [(ends[x][0] - ends[x][1]) / (2 * x * predicted) for x in (large, small)]
+            # Divided by the step, this shrinks with the step, unless the weights sit on a kink.
+            bends = [(sum(ends[x]) - 2 * self.loss(dtype)) / (x * predicted) for x in (large, small)]
+            kink = abs(bends[1] - bends[0] * small / large)
+            rounding = torch.finfo(dtype).eps * abs(self.loss(dtype)) / (small * predicted)
+            yield Slope(slopes[1], 2 * (abs(slopes[0] - slopes[1]) + kink + rounding))
+
+    def measure(self, leaves: Collection[Tensor], tolerance: float) -> Slope:
+        """Moves these leaves along a new direction. Raises `Unverifiable` if that shows nothing."""
+        shifts, predicted = self._direction(leaves)
+        if not predicted:
+            raise Unverifiable("the gradients are all zero")
+        for dtype, steps in _LADDERS:
+            try:
+                slopes = list(self._ladder(dtype, steps, shifts, predicted, tolerance))
+            except Unverifiable:
+                if dtype != torch.float64:
+                    raise
+                continue
+            finite = [x for x in slopes if math.isfinite(x.measured + x.doubt)]
+            best = min(finite, key=lambda slope: slope.doubt, default=None)
+            if best and best.doubt <= max(tolerance, abs(best.measured - 1) / 2):
+                return best
+        raise Unverifiable("the loss is too rough or too noisy for finite differences")
