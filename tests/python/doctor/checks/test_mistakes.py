@@ -9,6 +9,19 @@ from mistakes.scoring import examine
 
 MISTAKES = [case for case in CASES.values() if case.kind]
 HEALTHY = [case for case in CASES.values() if not case.kind]
+# Diagnosing every case takes over a minute, so all but these few are sweeps.
+QUICK = {
+    "float_causal_mask",
+    "next_token_loss_without_shift",
+    "softmax_before_cross_entropy",
+    "values_clipped_before_unscaling",
+    "branch_through_numpy",
+    "batch_norm_model_trains_in_eval_mode",
+    "freezing_the_backbone_freezes_the_head",
+    "masked_lm",
+    "contrastive_loss",
+    "vq_vae",
+}
 
 
 def by_route(cases):
@@ -17,7 +30,7 @@ def by_route(cases):
             case,
             route,
             id=f"{case.name}-{route}",
-            marks=[pytest.mark.sweep] * (route != "diagnose" or bool(case.needs)),
+            marks=[pytest.mark.sweep] * (route != "diagnose" or case.name not in QUICK),
         )
         for case in cases
         for route in case.routes
