@@ -1,6 +1,8 @@
 """`Monitor`: a light check at each optimizer step, for trouble that starts late."""
 
+import functools
 import inspect
+import logging
 import traceback
 from typing import Any
 
@@ -12,6 +14,9 @@ from suregrad._core import torch_private
 from suregrad.doctor import checks
 from suregrad.doctor.arguments import require_counts, require_model
 from suregrad.doctor.replay.peers import Peers
+from suregrad.doctor.trace import places
+from suregrad.doctor.trace.events import tensors_among
+from suregrad.doctor.trace.tape import ModelCall
 
 
 def _is_inner_step(optimizer: Optimizer) -> bool:
@@ -19,6 +24,29 @@ def _is_inner_step(optimizer: Optimizer) -> bool:
     stack = traceback.walk_stack(inspect.currentframe())
     frames = (x for x, _ in stack if x.f_code is torch_private.HOOKED_STEP)
     return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
+
+
+class _ForwardHook:
+    """Shows the checks each call of the model. A copy or a pickle of it does nothing."""
+
+    def __init__(self, step: checks.MonitoredStep, listeners: list[checks.Check]) -> None:
+        self._step, self._checks = step, listeners
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or torch_private.is_transformed():
+            return
+        if torch_private.backward_task() >= 0 or torch_private.in_function_forward():
+            return  # a checkpoint runs it
+        grad_enabled = torch.is_grad_enabled()
+        with torch_private.unobserved():
+            arguments = list(tensors_among([args, kwargs]))
+            call = ModelCall(model, arguments, places.model_caller(), grad_enabled)
+            for check in self._checks:
+                check.monitor_forward(self._step, call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a log call below every level, so that a saved model loads without suregrad."""
+        return functools.partial, (logging.getLogger().log, logging.NOTSET)
 
 
 class Monitor:
@@ -47,6 +75,9 @@ class Monitor:
             inner.register_step_pre_hook(torch_private.opaque_to_compiler(self._before_step)),
             inner.register_step_post_hook(torch_private.opaque_to_compiler(self._after_step)),
         ]
+        if not isinstance(model, torch.jit.ScriptModule):
+            hook = _ForwardHook(self._step, self._checks)
+            self._handles.append(model.register_forward_pre_hook(hook, with_kwargs=True))
 
     def excuse_step(self) -> None:
         """Lets the next step's gradients be zero, as when every advantage of an RL batch is."""
@@ -56,6 +87,8 @@ class Monitor:
         """Removes the hooks. It may be called more than once."""
         for handle in self._handles:
             handle.remove()
+        for check in self._checks:
+            check.stop_monitoring()
         self._peers.withdraw()
 
     def __enter__(self) -> "Monitor":

@@ -17,6 +17,7 @@ from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
 from suregrad.doctor.report import ERROR, Report
 from suregrad.doctor.trace.events import Listener
+from suregrad.doctor.trace.tape import ModelCall
 
 __all__ = ["Check", "MonitoredStep", "Review", "conclude", "registered"]
 
@@ -53,6 +54,9 @@ class Check(Listener):
 
     # ---- Monitor, which traces nothing and must stay cheap ---------------------------------------
 
+    def monitor_forward(self, step: MonitoredStep, call: ModelCall) -> None:
+        """The model is about to run, unless it is compiled. Its operations are not seen."""
+
     def screen_gradients(self, step: MonitoredStep) -> None:
         """Sees the gradients first, and again each time that an optimizer's closure makes them."""
 
@@ -61,6 +65,9 @@ class Check(Listener):
 
     def monitor_weights(self, step: MonitoredStep) -> None:
         """Called after that step."""
+
+    def stop_monitoring(self) -> None:
+        """Removes any hooks."""
 
 
 def registered() -> list[Check]:

@@ -1,7 +1,7 @@
 """Gradients are zeroed, clipped or unscaled at the wrong moment.
 
 Observes:  a sample of a few gradients after each backward pass, before the next, and round each
-           optimizer step; the operations that read or write them. A Monitor hooks one parameter.
+           optimizer step; the operations that read or write them.
 Concludes: `bad_accumulation`, if a gradient that was applied is still there at the next step; if one
            is cleared unused; if it is clipped between micro-batches, after the step, or while a
            GradScaler's scale is still on it. `wrong_gradient`, if it changes with no operation.
@@ -22,7 +22,7 @@ from suregrad._core import torch_private
 from suregrad.doctor import host, scan
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings
-from suregrad.doctor.checks.shared.gradient_samples import GradientSample
+from suregrad.doctor.checks.shared.gradient_samples import DISCARDED, NEVER_ZEROED, GradientSample
 from suregrad.doctor.replay.state import live_instances
 from suregrad.doctor.report import ERROR, OPTIMIZER, WARNING, Finding
 from suregrad.doctor.trace import tape
@@ -38,16 +38,6 @@ _SMALLEST_SOUND_NORM = 0.01  # to which anyone clips
 _CLEARS = ("zero", "_foreach_zero", "fill")
 _NORMS = ("linalg_vector_norm", "_foreach_norm", "norm")
 
-NEVER_ZEROED = (
-    "The gradients are not zeroed between optimizer steps, so each step also applies all the "
-    "earlier gradients again.",
-    "Call optimizer.zero_grad() once for each optimizer.step().",
-)
-DISCARDED = (
-    "A backward pass's gradients are zeroed before any optimizer step has used them, so only the "
-    "last micro-batch counts.",
-    "Move zero_grad() out of the accumulation loop, to just after optimizer.step().",
-)
 _CLIPPED_EARLY = (
     "The gradients are clipped between micro-batches, so the earlier ones count for less.",
     "Clip once, after the last backward pass and before optimizer.step().",
@@ -153,7 +143,9 @@ class BadAccumulation(Check):
         name, given = call.about.name, call.given.tensors()
         written = {id(memory_of(x)) for key, x in given if key in call.about.written}
         touched = [x for x in self._gradients.values() if id(x.memory) in written]
-        moves_weights = written and call.trace.inventory.parameter_behind(call.inputs[0]) is not None
+        moves_weights = (
+            written and call.trace.inventory.parameter_behind(call.inputs[0]) is not None
+        )
         reads = name not in _CLEARS and any(memory_of(x) in self._leaves for x in call.inputs)
         self._took_norm |= name in _NORMS and not call.grad_enabled
         self._was_used |= bool(moves_weights) or (reads and name not in _NORMS and not written)
@@ -165,7 +157,11 @@ class BadAccumulation(Check):
                 self._note(call.trace, call.place, WARNING, _CLIPPED_LATE)
 
     def _before_unscaling(self, call: OperationCall, gradient: _Gradient) -> None:
-        factor, was_unscaled, self._was_unscaled = gradient.sample.factor_since(), self._was_unscaled, True
+        factor, was_unscaled, self._was_unscaled = (
+            gradient.sample.factor_since(),
+            self._was_unscaled,
+            True,
+        )
         if was_unscaled or factor == 1 or gradient.written_at is None:
             return
         scales = [x.get_scale() for x in live_instances(torch.amp.GradScaler)]
@@ -178,7 +174,9 @@ class BadAccumulation(Check):
             )
             fix = "Call scaler.unscale_(optimizer) before you clip."
             is_certain = factor is not None and norm / scale < _SMALLEST_SOUND_NORM / 10
-            self._note(call.trace, gradient.written_at, ERROR if is_certain else WARNING, (message, fix))
+            self._note(
+                call.trace, gradient.written_at, ERROR if is_certain else WARNING, (message, fix)
+            )
 
     def on_overflow(self, trace: Trace) -> None:
         self._was_used = True
@@ -193,10 +191,21 @@ class BadAccumulation(Check):
                 continue
             if gradient.carried:
                 self._note(trace, gradient.place, gradient.carried, NEVER_ZEROED)
-            if self._is_scaled and not self._was_unscaled and factor == 1 and not trace.optimizer.has_scaler:
-                self._note(trace, trace.locator.here()._replace(phase=OPTIMIZER), WARNING, _STILL_SCALED)
+            if (
+                self._is_scaled
+                and not self._was_unscaled
+                and factor == 1
+                and not trace.optimizer.has_scaler
+            ):
+                self._note(
+                    trace, trace.locator.here()._replace(phase=OPTIMIZER), WARNING, _STILL_SCALED
+                )
             is_same_memory = memory_of(host.local(current)) is gradient.memory  # type: ignore[arg-type]
-            if factor != 1 and is_same_memory and not (gradient.written_at or trace.operations.collectives):
+            if (
+                factor != 1
+                and is_same_memory
+                and not (gradient.written_at or trace.operations.collectives)
+            ):
                 self._note(trace, gradient.place, WARNING, _CHANGED_UNSEEN)
 
     def after_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:

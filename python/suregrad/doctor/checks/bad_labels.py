@@ -53,7 +53,9 @@ def _misplaced(offset: int, is_certain: bool) -> _Trouble:
         what = "the token that it was just given: the labels are not shifted, so it learns to copy"
     else:
         what = "a token that it has already read: the labels are shifted the wrong way"
-    return _Trouble(ERROR if is_certain else WARNING, f"Each position predicts {what}.", _SHIFT_ONCE)
+    return _Trouble(
+        ERROR if is_certain else WARNING, f"Each position predicts {what}.", _SHIFT_ONCE
+    )
 
 
 def _shift(probe: Probe) -> _Trouble | None:
@@ -124,7 +126,11 @@ def _padding(backward: BackwardPass, aligned: Alignment) -> _Padding:
     padded = found.leading | found.trailing
     for array in alignment.batch_arrays(backward, aligned.source, aligned.time):
         for hidden in (array == 0, array == 1) if np.isin(array, (0, 1)).all() else ():
-            if hidden.any() and not (hidden & ~padded).any() and (padded & ~hidden).sum(1).max() < 2:
+            if (
+                hidden.any()
+                and not (hidden & ~padded).any()
+                and (padded & ~hidden).sum(1).max() < 2
+            ):
                 return found._replace(attended=~hidden)
     return found
 

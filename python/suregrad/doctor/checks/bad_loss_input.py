@@ -103,7 +103,11 @@ class BadLossInput(Check):
     def before_pass(self, trace: Trace, backward: BackwardPass) -> None:
         for entry in scores.loss_arithmetic(backward):
             if entry.has_gradient and entry.args and not entry.is_function:
-                for trouble in (*_squashed_twice(entry), *_not_logarithms(entry), *_broadcast(entry)):
+                for trouble in (
+                    *_squashed_twice(entry),
+                    *_not_logarithms(entry),
+                    *_broadcast(entry),
+                ):
                     finding = findings.at(trace, entry, "bad_loss_input", *trouble)
                     self._findings.setdefault((entry.place.lines, finding.fix), finding)
 

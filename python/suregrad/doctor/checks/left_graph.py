@@ -35,7 +35,9 @@ _BRANCH_FIX = (
     "Compute it with torch operations on the tensor itself, or wrap the outside code in a "
     "torch.autograd.Function. If no gradient is meant, compute it under torch.no_grad()."
 )
-_TERM_FIX = "Add the term as a tensor, with no .item(), float() or .detach() on its way to the loss."
+_TERM_FIX = (
+    "Add the term as a tensor, with no .item(), float() or .detach() on its way to the loss."
+)
 
 
 class _Export(NamedTuple):

@@ -58,7 +58,9 @@ class StaleCasts(Check):
         with torch.enable_grad():
             if witness is not None and not (witness @ witness).item():
                 cast = [x for x in step.nonzero if x.dtype == torch.float32 and x.ndim > 1]
-                step.stop(step.finding("update_lost", cast, f"had a gradient, but {_WHAT}", _FIX, FORWARD))
+                step.stop(
+                    step.finding("update_lost", cast, f"had a gradient, but {_WHAT}", _FIX, FORWARD)
+                )
             self._witness = torch.zeros(1, 1, device=weight.device, requires_grad=True)
             torch.mm(self._witness, self._witness)
             self._witness.data.fill_(1)

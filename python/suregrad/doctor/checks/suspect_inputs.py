@@ -41,7 +41,10 @@ def _merged_positions(call: OperationCall) -> str | None:
         if not (np.diff(exact) == 1).mean() > 0.9:
             return None
     rounded = _line_of(result)
-    if rounded.max() < limit or len(np.unique(rounded[rounded >= limit])) == (rounded >= limit).sum():
+    if (
+        rounded.max() < limit
+        or len(np.unique(rounded[rounded >= limit])) == (rounded >= limit).sum()
+    ):
         return None
     dtype = str(result.dtype).removeprefix("torch.")
     return (

@@ -34,7 +34,9 @@ def _few_trainable(review: Review) -> Finding | None:
         return None  # all that have such a name are trained, as in BitFit or temperature scaling
     size, total = (sum(x.numel() for x in part) for part in (trainable, frozen + trainable))
     message = f"Only {listed(names)} can learn: {size:,} of the model's {total:,} weights."
-    fix = "Check the names or the pattern by which parameters are frozen against named_parameters()."
+    fix = (
+        "Check the names or the pattern by which parameters are frozen against named_parameters()."
+    )
     return Finding(_KIND, WARNING, message, fix, names, module=owner_of(names))
 
 
@@ -75,5 +77,8 @@ class SuspectParameters(Check):
                 "and not among model.parameters(), so nothing trains or saves it."
             )
             fix = "Make nn.Parameter the last call: nn.Parameter(x.to(...)), not nn.Parameter(x).to(...)."
-            where = {"module": inventory.first_name(place.modules), "source": places.describe_lines(place)}
+            where = {
+                "module": inventory.first_name(place.modules),
+                "source": places.describe_lines(place),
+            }
             review.report.findings.append(Finding(_KIND, WARNING, message, fix, names, **where))

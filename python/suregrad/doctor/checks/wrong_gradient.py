@@ -187,7 +187,9 @@ def _finding(
         message += f" {hidden.op} changed a tensor out of autograd's sight."
     elif any(x.may_hide_stops for x in backward.entries):
         certain = False
-        message += " A torch.no_grad() inside a reentrant checkpoint or chunked loss looks the same."
+        message += (
+            " A torch.no_grad() inside a reentrant checkpoint or chunked loss looks the same."
+        )
     module = owner_of(inventory.names_of(wrong[-1:]))
     where = {"module": module, "phase": BACKWARD, "source": places.describe_lines(place)}
     return Finding("wrong_gradient", ERROR if certain else WARNING, message, _FIX, names, **where)

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from suregrad._core.text import counted, listed
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings, modes
 from suregrad.doctor.report import FORWARD, WARNING, Finding
@@ -108,11 +107,7 @@ class WrongMode(Check):
         whole = next((x for x in inventory.models if any(model is y for y in x.modules())), model)
         layers = modes.sleeping_layers(model)
         if layers and not whole.training and _learns(review, model):
-            names = [inventory.name_of(x) or type(x).__name__ for x in layers]
-            message = (
-                f"The model trains in eval mode, which turns off its dropout and freezes its batch "
-                f"statistics, in {counted(len(layers), 'layer')}: {listed(names, 2)}."
-            )
+            message = modes.trains_asleep(layers, inventory)
             finding = findings.at(review.trace, place, _KIND, WARNING, message, modes.TRAIN_FIX)
             self._findings.setdefault(finding.fix, finding)
 
@@ -121,8 +116,7 @@ class WrongMode(Check):
             self._trains_in_eval_mode(review, model, place)
         for place, moves_statistics in self._evaluations.values():
             if _learns(review, place.modules[0]):
-                effect = modes.MOVES_STATISTICS if moves_statistics else "dropout makes it noisy"
-                message = f"A forward without gradients runs in train mode, so {effect}."
+                message = modes.evaluates_awake(moves_statistics)
                 finding = findings.at(review.trace, place, _KIND, WARNING, message, modes.EVAL_FIX)
                 self._findings.setdefault(finding.fix, finding)
         review.report.findings += self._findings.values()

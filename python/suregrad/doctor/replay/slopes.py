@@ -118,7 +118,9 @@ class SlopeTest:
         for large, small in itertools.pairwise(sorted(ends, reverse=True)):
             slopes = [(ends[x][0] - ends[x][1]) / (2 * x * predicted) for x in (large, small)]
             # Divided by the step, this shrinks with the step, unless the weights sit on a kink.
-            bends = [(sum(ends[x]) - 2 * self.loss(dtype)) / (x * predicted) for x in (large, small)]
+            bends = [
+                (sum(ends[x]) - 2 * self.loss(dtype)) / (x * predicted) for x in (large, small)
+            ]
             kink = abs(bends[1] - bends[0] * small / large)
             rounding = torch.finfo(dtype).eps * abs(self.loss(dtype)) / (small * predicted)
             yield Slope(slopes[1], 2 * (abs(slopes[0] - slopes[1]) + kink + rounding))

@@ -1,9 +1,8 @@
 """Traces every operation that reaches torch's dispatcher."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.report import FORWARD
 from suregrad.doctor.trace import places
-from suregrad.doctor.trace.events import Listener, OperationCall, tensors_in
+from suregrad.doctor.trace.events import Listener, OperationCall, tensors_among, tensors_in
 from suregrad.doctor.trace.places import Place
 from suregrad.doctor.trace.provenance import Producer
 from suregrad.doctor.trace.record import Trace
@@ -71,7 +70,7 @@ class OperationTracer(torch_private.DispatchMode):
         if running is None or running["kwargs"] is self._model_kwargs:
             return
         self._model_kwargs = running["kwargs"]  # each call has a dict of its own
-        arguments = list(_tensors_among([running["args"], running["kwargs"]]))
+        arguments = list(tensors_among([running["args"], running["kwargs"]]))
         grad_enabled = first.grad_enabled or first.place.function is not None
         grad_enabled |= torch_private.in_function_forward()
         call = ModelCall(running["self"], arguments, places.model_caller(), grad_enabled)
@@ -135,16 +134,6 @@ class OperationTracer(torch_private.DispatchMode):
             read = own_inputs.get(key, inputs)
             producer = Producer(read, lambda: call.site, given.args, call.is_wrong)
             self.trace.provenance.mark(producer, output, any(output is x for x in written))
-
-
-def _tensors_among(value: Any) -> Iterator[Tensor]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Mapping)):
-        value = getattr(value, "__dict__", ())
-    if isinstance(value, Tensor) and host.is_readable(value):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_among(part)
 
 
 def _foreach_inputs(call: OperationCall) -> dict[int, list[Tensor]]:

@@ -1,13 +1,14 @@
 """What a tracer tells its listeners while a step runs. Every check is a listener."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from suregrad.doctor import host
 from suregrad.doctor.reference.operations import Description, flat_results
 from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.report import BACKWARD
@@ -19,6 +20,17 @@ from suregrad.doctor.trace.tape import BackwardPass, Entry, ModelCall
 
 def tensors_in(nested: Any) -> list[Tensor]:
     return [each for each in flat_results(nested) if isinstance(each, Tensor)]
+
+
+def tensors_among(value: Any) -> Iterator[Tensor]:
+    """The readable tensors in a model's arguments, however a batch is packed."""
+    if is_dataclass(value) and not isinstance(value, (type, Mapping)):
+        value = getattr(value, "__dict__", ())
+    if isinstance(value, Tensor) and host.is_readable(value):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_among(part)
 
 
 @dataclass(eq=False)

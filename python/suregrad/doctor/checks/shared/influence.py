@@ -72,9 +72,15 @@ class Influence(Playback):
             values.copy_(values * torch.from_numpy(1 + noise).to(values.dtype).to(values.device))
         elif self._batch_first and _is_over_batch(entry):
             views = [self.view(x.slot, x.layout) for x in results]
-            for view, held in zip(views, self._held.setdefault(entry, [x.clone() for x in views]), strict=True):
+            for view, held in zip(
+                views, self._held.setdefault(entry, [x.clone() for x in views]), strict=True
+            ):
                 view.copy_(held)
-        if self._watched is not None and results and (rows := self._by_token(results[0])) is not None:
+        if (
+            self._watched is not None
+            and results
+            and (rows := self._by_token(results[0])) is not None
+        ):
             self._watched[entry] = rows
 
     def _by_token(self, result: Ref) -> Array | None:

@@ -2,12 +2,27 @@
 
 from torch import nn
 
+from suregrad._core.text import counted, listed
+from suregrad.doctor.trace.inventory import Inventory
+
 TRAIN_FIX = (
     "Call model.train() before training, and again after each evaluation. from_pretrained returns a "
     "model in eval mode. If dropout is meant to be off, set its probability to 0."
 )
 EVAL_FIX = "Call model.eval() before you evaluate, and model.train() afterwards."
-MOVES_STATISTICS = "its data moves batch norm's running statistics, and its result is not the model's"
+
+
+def trains_asleep(layers: list[nn.Module], inventory: Inventory) -> str:
+    names = [inventory.name_of(x) or type(x).__name__ for x in layers]
+    return (
+        "The model trains in eval mode, which turns off dropout and freezes batch statistics, in "
+        f"{counted(len(layers), 'layer')}: {listed(names, 2)}."
+    )
+
+
+def evaluates_awake(moves_statistics: bool) -> str:
+    effect = "its data moves batch norm's statistics" if moves_statistics else "dropout is on"
+    return f"A forward without gradients, such as a validation, runs in train mode, so {effect}."
 
 
 def has_statistics(module: nn.Module) -> bool:
