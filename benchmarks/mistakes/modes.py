@@ -111,7 +111,8 @@ def validation_moves_batch_norm(wrong):
     return Program(model, loss, validate=validation(model, loss, enter_eval=not wrong))
 
 
-@mistake(KIND, SEVERAL_STEPS)
+# To a Monitor, which traces nothing, this looks the same as sampling for reinforcement learning.
+@mistake(KIND, ("run",))
 def validation_with_dropout_on(wrong):
     """Validation runs in train mode, so dropout inflates its loss."""
     model = GPT(dropout=0.2)

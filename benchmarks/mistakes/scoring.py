@@ -31,6 +31,8 @@ class Outcome:
 
     @classmethod
     def of(cls, report):
+        if failures := [line for line in report.unchecked if "the doctor itself failed" in line]:
+            raise RuntimeError(failures[0])
         return cls([(each.severity, each.kind) for each in report.findings], str(report))
 
     @property

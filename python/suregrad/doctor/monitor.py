@@ -40,7 +40,7 @@ class _ForwardHook:
         grad_enabled = torch.is_grad_enabled()
         with torch_private.unobserved():
             arguments = list(tensors_among([args, kwargs]))
-            call = ModelCall(model, arguments, places.model_caller(), grad_enabled)
+            call = ModelCall(model, args, kwargs, arguments, places.model_caller(), grad_enabled)
             for check in self._checks:
                 check.monitor_forward(self._step, call)
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,12 +54,18 @@ def _has_advantage(trainer: Any, batch: Any) -> bool:
     return bool(trainer.accelerator.reduce(scored, "sum"))
 
 
+def _label_count(batch: Any) -> int:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return int((labels != -100).sum()) if isinstance(labels, Tensor) else 0
+
+
 class DoctorCallback(TrainerCallback):
     """Runs `preflight` on the Trainer's first batch, and then a `Monitor` until training ends.
 
     The pre-flight goes through the Trainer's own `training_step`, so it sees a custom
-    `compute_loss`, autocast and checkpointing. It changes nothing in the run that follows. In
-    TRL's GRPO and RLOO it waits for a batch in which some advantage is not zero.
+    `compute_loss`, autocast and checkpointing. It changes nothing in the run that follows. Under
+    gradient accumulation it adds one more micro-batch, to see how the two are weighted. In TRL's
+    GRPO and RLOO it waits for a batch in which some advantage is not zero.
 
     Args:
         steps, save_to: As for `preflight`.
@@ -79,6 +85,7 @@ class DoctorCallback(TrainerCallback):
         self._monitor: Monitor | None = None
         self._tries = 0  # the micro-batches that may still turn out to have no labels
         self._step_has_advantage, self._steps_without = False, 0
+        self._micro_batches: list[Any] = []  # of the running step, until the pre-flight is over
         self.report: Report | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -91,12 +98,27 @@ class DoctorCallback(TrainerCallback):
         self._monitor, self._tries = None, trainer.args.gradient_accumulation_steps
         step = functools.partial(self._training_step, trainer, trainer.training_step)
         self._hooks.enter_context(patched(trainer, "training_step", step))
+        fetch = functools.partial(self._get_batch_samples, trainer.get_batch_samples)
+        self._hooks.enter_context(patched(trainer, "get_batch_samples", fetch))
+
+    def _get_batch_samples(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        self._micro_batches = list(found[0]) if self._monitor is None else []
+        return found
+
+    def _most_unlike(self, inputs: Any) -> list[Any]:
+        """Of the step's other micro-batches, the one whose number of labels differs most."""
+        others = [x for x in self._micro_batches if x is not inputs]
+        if not others or not isinstance(inputs, Mapping) or "labels" not in inputs:
+            return []
+        own = _label_count(inputs)
+        return [max(others, key=lambda x: (_label_count(x) > 0, abs(_label_count(x) - own)))]
 
     def _training_step(
         self, trainer: Any, original: Any, model: nn.Module, inputs: Any, *rest: Any, **options: Any
     ) -> Any:
-        def run() -> Any:
-            return original(model, copy.copy(inputs), *rest, **options)
+        def run(batch: Any) -> Any:
+            return original(model, copy.copy(batch), *rest, **options)
 
         with contextlib.ExitStack() as stack:
             has_advantage = True
@@ -109,8 +131,9 @@ class DoctorCallback(TrainerCallback):
             self._step_has_advantage |= has_advantage
             if self._monitor is None and has_advantage:
                 self._tries -= 1
-                self._preflight(trainer, run, last_try=self._tries <= 0)
-            return run()
+                batches = [inputs, *self._most_unlike(inputs)]
+                self._preflight(trainer, run, batches, last_try=self._tries <= 0)
+            return run(inputs)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._monitor is None and not self._tries:
@@ -128,12 +151,15 @@ class DoctorCallback(TrainerCallback):
                 stacklevel=2,
             )
 
-    def _preflight(self, trainer: Any, run: Callable[[], Tensor], last_try: bool) -> None:
+    def _preflight(
+        self, trainer: Any, run: Callable[[Any], Tensor], batches: list[Any], last_try: bool
+    ) -> None:
         optimizer = unwrapped(trainer.optimizer)
         scaler = getattr(trainer.accelerator, "scaler", None)
 
         def step() -> None:
-            run()
+            for batch in batches:
+                run(batch)  # from one line, so that the doctor takes them for one loop
             if scaler is None:
                 optimizer.step()
             else:

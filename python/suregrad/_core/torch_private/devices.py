@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from suregrad._core.torch_private.dispatcher import named_arguments
+
 
 def default_store(prefix: str) -> Any:
     """The keys under `prefix`, in the store through which the ranks found each other."""
@@ -15,8 +17,7 @@ def default_store(prefix: str) -> Any:
 
 def group_of_collective(operation: Any, args: Any, kwargs: Any) -> Any:
     """The process group whose ranks must all make this call. None if it is no collective."""
-    names = [argument.name for argument in operation._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = named_arguments(operation, args, kwargs)
     group = given.get("process_group", given.get("group_name"))
     if any(word in operation._schema.name for word in ("send", "recv", "p2p")):
         return None

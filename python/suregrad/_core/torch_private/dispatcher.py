@@ -23,6 +23,11 @@ def schema(operation: Any) -> Any:
     return operation._schema if isinstance(operation, torch._ops.OpOverload) else None
 
 
+def named_arguments(operation: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = [argument.name for argument in operation._schema.arguments]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 def composite(operation: Any) -> Callable[..., Any] | None:
     """An operator's own definition, if torch defines it by other operators."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -87,5 +87,7 @@ def conclude(checks: list[Check], review: Review, save_to: Folder) -> Report:
         review.report_causes(save_to)
         for check in checks:
             check.conclude(review)
+    for subject, error in review.trace.failures.items():
+        review.report.unchecked.append(f"{subject}: the doctor itself failed ({error})")
     review.report.findings.sort(key=lambda finding: finding.severity != ERROR)
     return review.report

@@ -83,11 +83,13 @@ def _norm(parameters: Iterable[Tensor]) -> float:
 
 class BadAccumulation(Check):
     order = 47
+    subject = "the zeroing and clipping of gradients"
 
     def __init__(self) -> None:
         self._gradients: dict[Tensor, _Gradient] = {}
         self._carried: dict[Tensor, str | None] = {}  # into the running pass
         self._leaves: Any = WeakIdKeyDictionary()  # the memory of the last pass's leaves' gradients
+        self._reached: set[Tensor] = set()  # by the last pass
         self._findings: dict[str, Finding] = {}
         self._is_scaled: bool | None = None
         self._begin_interval()
@@ -106,13 +108,12 @@ class BadAccumulation(Check):
         if self._is_scaled is None:
             self._is_scaled = _is_scaled(backward)
         self._carried, leaves = {}, set(tape.leaves_of(backward.entries))
-        for parameter, gradient in list(self._gradients.items()):
-            if leaves and parameter not in leaves and parameter in self._leaves.values():
-                continue
-            factor = gradient.sample.factor_since()
+        is_same_model, self._reached = leaves == self._reached, leaves
+        for parameter, gradient in self._gradients.items():
+            factor, severity = gradient.sample.factor_since(), gradient.applied or gradient.carried
             if factor != 0:
-                self._carried[parameter] = gradient.applied or gradient.carried
-            if gradient.applied or trace.operations.collectives and factor != 0:
+                self._carried[parameter] = severity if factor == 1 else severity and WARNING
+            if gradient.applied or not is_same_model or (leaves and parameter not in leaves):
                 continue
             if factor == 0 and not self._was_used and parameter in trace.inventory.optimized:
                 is_same_loop = gradient.place.lines == backward.place.lines

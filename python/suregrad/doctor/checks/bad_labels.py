@@ -170,6 +170,14 @@ def _scored_padding(
     return _Trouble(WARNING, message, _PADDING_FIX)
 
 
+def _runs_with_labels(aligned: Alignment, padding: _Padding) -> Array:
+    """The length of each trailing run. A label past the last input may be a part of it."""
+    lengths: Array = padding.trailing.sum(1)
+    is_past = (aligned.places == aligned.tokens.shape[1]) & (aligned.score.labels == padding.token)
+    lengths[aligned.samples[is_past]] += 1
+    return lengths
+
+
 def _unscored_end(backward: BackwardPass, aligned: Alignment, padding: _Padding) -> _Trouble | None:
     tokens, scored, score = aligned.tokens, _scored_places(aligned), aligned.score
     assert score.labels is not None
@@ -183,7 +191,7 @@ def _unscored_end(backward: BackwardPass, aligned: Alignment, padding: _Padding)
         evidence = "the attention mask counts it as a part of the text"
     elif padding.token in _configured(backward, "eos_token_id"):
         evidence = "it is the model's eos_token_id"
-    elif len(last) > 1 and padding.trailing.sum(1).min() == 1:
+    elif len(last) > 1 and _runs_with_labels(aligned, padding).min() == 1:
         evidence = "even the longest sample ends with it"
     elif (ends[:, :-1] & scored[:, 2:]).sum() > 1:
         evidence = "it also stands between scored tokens"
@@ -208,6 +216,7 @@ def _tagging(backward: BackwardPass) -> list[Alignment]:
 
 class BadLabels(Check):
     order = 43
+    subject = "the labels"
 
     def __init__(self) -> None:
         self._tests: Counter[Hashable] = Counter()

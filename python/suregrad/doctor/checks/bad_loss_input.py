@@ -96,6 +96,7 @@ def _broadcast(entry: Entry) -> Iterator[_Trouble]:
 
 class BadLossInput(Check):
     order = 41
+    subject = "the loss's inputs"
 
     def __init__(self) -> None:
         self._findings: dict[object, Finding] = {}

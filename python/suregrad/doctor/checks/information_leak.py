@@ -126,6 +126,7 @@ def _among_samples(
 
 class InformationLeak(Check):
     order = 42
+    subject = "which inputs each prediction sees"
 
     def __init__(self) -> None:
         self._tests: Counter[Hashable] = Counter()
@@ -153,4 +154,4 @@ class InformationLeak(Check):
         if review.root is None and self._finding is not None:
             review.report.findings.append(self._finding)
         elif review.root is None and self._unchecked and not self._verified:
-            review.report.unchecked.append(f"which inputs each prediction sees: {self._unchecked}")
+            review.report.unchecked.append(f"{self.subject}: {self._unchecked}")

@@ -77,6 +77,7 @@ def _is_useless(term: Ref, backward: BackwardPass) -> bool:
 
 class LeftGraph(Check):
     order = 46
+    subject = "values that leave the graph"
 
     def __init__(self) -> None:
         self._exports: list[_Export] = []  # since the last backward pass

@@ -66,6 +66,7 @@ def _data_parallel_ranks(model: nn.Module) -> list[int]:
 
 class RepeatedBatch(Check):
     order = 122
+    subject = "whether batches repeat"
 
     def __init__(self) -> None:
         self._first: list[ModelCall] = []  # of the first step

@@ -34,6 +34,7 @@ def _stale_weight(reader: Entry, ref: Ref) -> Tensor | None:
 
 class StaleCasts(Check):
     order = 44
+    subject = "autocast's copies of the weights"
 
     def __init__(self) -> None:
         self._finding: Finding | None = None

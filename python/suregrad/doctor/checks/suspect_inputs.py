@@ -71,6 +71,7 @@ def _raw_pixels(call: OperationCall) -> str | None:
 
 class SuspectInputs(Check):
     order = 121
+    subject = "the range of the inputs"
 
     def __init__(self) -> None:
         self._findings: dict[str, Finding] = {}

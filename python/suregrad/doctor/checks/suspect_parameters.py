@@ -42,6 +42,7 @@ def _few_trainable(review: Review) -> Finding | None:
 
 class SuspectParameters(Check):
     order = 120
+    subject = "weights that are not parameters"
 
     def __init__(self) -> None:
         self._attributes: dict[Tensor, tuple[str, list[Tensor]]] = {}  # their names and leaves

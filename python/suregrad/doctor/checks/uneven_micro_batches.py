@@ -34,6 +34,7 @@ class _MicroBatch(NamedTuple):
 
 class UnevenMicroBatches(Check):
     order = 48
+    subject = "the weights of micro-batches"
 
     def __init__(self) -> None:
         self._seen: defaultdict[Hashable, list[_MicroBatch]] = defaultdict(list)  # by loss

@@ -88,6 +88,7 @@ def _spoiled(entry: Entry, trace: Trace) -> Finding:
 
 class WrongGradient(Check):
     order = 45
+    subject = "the loss's slope"
 
     def __init__(self) -> None:
         self._tests: Counter[Hashable] = Counter()  # by the kind of pass

@@ -1,9 +1,9 @@
 """A model trains in eval mode, or is evaluated in train mode.
 
-Observes:  the mode of each dropout and batch norm as it runs, with gradients on or off; the code
-           that calls a dropout; whether the result of a forward without gradients is trained on.
-Concludes: a `wrong_mode` warning, if the trained model is in eval mode with such layers; if a
-           dropout ignores the mode; if a forward that is only an evaluation runs in train mode.
+Observes:  the mode of each dropout and batch norm as it runs, with gradients on or off, and
+           whether the result of a forward without gradients is trained on.
+Concludes: a `wrong_mode` warning, if the trained model is in eval mode with such layers; or if
+           a forward that is only an evaluation runs in train mode.
 Excuses:   single layers or frozen parts that are kept in eval mode; a forward without gradients
            whose result is trained on, such as a generator's or a teacher's.
 """
@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings, modes
 from suregrad.doctor.report import FORWARD, WARNING, Finding
-from suregrad.doctor.trace import places
 from suregrad.doctor.trace.events import OperationCall, tensors_in
 from suregrad.doctor.trace.inventory import memory_of
 from suregrad.doctor.trace.places import Place
@@ -24,32 +23,6 @@ from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass, ModelCall
 
 _KIND = "wrong_mode"
-_DROPOUTS = ("bernoulli", "native_dropout")
-_ALWAYS_ON = (
-    "This dropout does not follow the model's mode, so it also drops values after model.eval(), and "
-    "evaluation is noisy and too pessimistic.",
-    "Pass training=self.training to F.dropout, or use an nn.Dropout that is made in __init__. For "
-    "attention, pass dropout_p=p if self.training else 0.",
-)
-
-
-def _is_dropout(call: OperationCall) -> bool:
-    if "dropout" in call.place.torch_function:
-        return call.about.name in _DROPOUTS
-    line = places.source_text(call.place.lines[0]) if call.place.lines else ""
-    return call.about.name in _DROPOUTS and "scaled_dot_product_attention" in line
-
-
-def _ignores_mode(call: OperationCall) -> bool:
-    """Whether the dropout would also run, or does run, in eval mode."""
-    innermost, *outer = call.place.modules
-    if not innermost.training:
-        return True
-    if type(innermost).__module__.startswith("torch."):
-        is_child = not outer or any(innermost is x for x in outer[0].modules())
-        if is_child or call.trace.inventory.name_of(innermost) is not None:
-            return False
-    return not any("training" in frame.f_code.co_names for frame in places.callers())
 
 
 def _updates_statistics(call: OperationCall) -> bool:
@@ -59,6 +32,7 @@ def _updates_statistics(call: OperationCall) -> bool:
 
 class WrongMode(Check):
     order = 110
+    subject = "train and eval modes"
 
     def __init__(self) -> None:
         self._findings: dict[str, Finding] = {}
@@ -86,11 +60,9 @@ class WrongMode(Check):
                 self._results[memory_of(result)] = sources
 
     def _in_model(self, call: OperationCall, model: ModelCall) -> set[Any]:
-        is_dropout, moves_statistics = _is_dropout(call), _updates_statistics(call)
-        if is_dropout and _ignores_mode(call):
-            finding = findings.at(call.trace, call.place, _KIND, WARNING, *_ALWAYS_ON)
-            self._findings.setdefault(finding.fix, finding)
-        elif (is_dropout or moves_statistics) and not model.grad_enabled:
+        moves_statistics = _updates_statistics(call)
+        is_dropout = call.place.modules[0].training and modes.is_dropout(call)
+        if (is_dropout or moves_statistics) and not model.grad_enabled:
             _, earlier = self._evaluations.get(model.caller.lines, (None, False))
             place = model.caller._replace(modules=(model.module,))
             self._evaluations[model.caller.lines] = place, moves_statistics or earlier

@@ -70,11 +70,12 @@ class OperationTracer(torch_private.DispatchMode):
         if running is None or running["kwargs"] is self._model_kwargs:
             return
         self._model_kwargs = running["kwargs"]  # each call has a dict of its own
-        arguments = list(tensors_among([running["args"], running["kwargs"]]))
+        given = running["args"], running["kwargs"]
         grad_enabled = first.grad_enabled or first.place.function is not None
         grad_enabled |= torch_private.in_function_forward()
-        call = ModelCall(running["self"], arguments, places.model_caller(), grad_enabled)
         with torch_private.unobserved():
+            tensors, caller = list(tensors_among(given)), places.model_caller()
+            call = ModelCall(running["self"], *given, tensors, caller, grad_enabled)
             for listener in self.listeners:
                 listener.on_model_call(self.trace, call)
 

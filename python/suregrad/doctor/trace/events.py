@@ -1,13 +1,14 @@
 """What a tracer tells its listeners while a step runs. Every check is a listener."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from suregrad._core.text import first_line
 from suregrad.doctor import host
 from suregrad.doctor.reference.operations import Description, flat_results
 from suregrad.doctor.reference.rules import Arguments
@@ -97,6 +98,10 @@ class Listener:
     the others, wrap them in `torch_private.unobserved()`.
     """
 
+    # If set, an error in one of its events ends only its own work, which the report then lists
+    # as unchecked under these words. Otherwise the error ends the trace.
+    subject = ""
+
     def on_model_call(self, trace: Trace, call: ModelCall) -> None:
         """A model, or a part that the step calls directly, has begun its forward."""
 
@@ -150,3 +155,24 @@ class Listener:
 
     def after_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
         """The trace has read the new weights."""
+
+
+EVENTS = [name for name, member in vars(Listener).items() if callable(member)]
+
+
+def contain_errors(listener: Listener, trace: Trace) -> None:
+    """A step that the doctor's own code cannot follow must still be allowed to train."""
+
+    def contained(event: Callable[..., None]) -> Callable[..., None]:
+        def tell(*arguments: Any) -> None:
+            if listener.subject not in trace.failures:
+                try:
+                    event(*arguments)
+                except Exception as error:
+                    trace.failures[listener.subject] = first_line(error)
+
+        return tell
+
+    for name in EVENTS if listener.subject else ():
+        if getattr(type(listener), name) is not getattr(Listener, name):
+            setattr(listener, name, contained(getattr(listener, name)))

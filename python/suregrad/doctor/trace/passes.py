@@ -56,7 +56,8 @@ class PassTracer(Listener):
         backward = functools.partial(self._backward, torch.autograd.backward)
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(torch.autograd, "backward", backward))
-            for name in ("numpy", "tolist"):  # neither passes through the dispatcher
+            # These can read a tensor without the dispatcher, as torch.tensor([a, b]) does.
+            for name in ("numpy", "tolist", "__float__"):
                 stack.enter_context(patched(Tensor, name, self._exporting(getattr(Tensor, name))))
             yield
 

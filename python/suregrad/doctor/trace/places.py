@@ -92,19 +92,6 @@ def is_custom(function: type | None) -> bool:
     return not function.__module__.startswith(("torch.", "suregrad."))
 
 
-def callers() -> Iterator[FrameType]:
-    """The running frames outside torch and suregrad, the innermost first, up to the model's."""
-    found: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (role := _role(frame.f_code)) == _MODULE_CALL:
-            yield from found
-            found = []
-        elif role in (_OWN, _LIBRARY):
-            found.append(frame)
-        frame = frame.f_back
-
-
 def model_caller() -> Place:
     """The line that called the outermost running module, and the user's own line that led there."""
     lines: list[Line] = []

@@ -25,6 +25,7 @@ class Trace:
         self.captures = captures  # keep the inputs of each call, so that a reproducer can be saved
         self.locator = Locator()
         self.progress = Progress()  # for checks that take long
+        self.failures: dict[str, str] = {}  # the error that ended a listener, by its subject
         self.provenance = Provenance(inventory)
         self.operations = OperationRecord()
         self.forward = ForwardRecord(inventory)

@@ -11,7 +11,7 @@ case. The tape holds no activations, only what came from outside it, such as mas
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -147,7 +147,9 @@ class ModelCall:
     """A call of a module from outside any module, seen just before its first operation."""
 
     module: nn.Module
-    arguments: list[Tensor]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    arguments: list[Tensor]  # all the tensors in those
     caller: Place
     grad_enabled: bool
 

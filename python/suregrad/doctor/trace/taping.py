@@ -89,6 +89,8 @@ def _is_lookup(call: OperationCall) -> bool:
 
 
 class Taping(Listener):
+    subject = "the loss's slope, the labels and the flow of information"
+
     def __init__(self, trace: Trace) -> None:
         self._trace, self._numbers = trace, itertools.count()
         self._versions: Any = WeakIdKeyDictionary()  # by storage
@@ -192,7 +194,9 @@ class Taping(Listener):
             base.register_hook(lambda gradient: _note_gradient(entry(), gradient))
 
     def loss(self, tensor: Tensor, place: Place) -> Ref:
-        """A Ref for what `backward()` is called on."""
+        """A Ref for what `backward()` is called on. If the tape has failed, it leads nowhere."""
+        if self.subject in self._trace.failures:
+            return Ref(Layout((), (), 0, tensor.dtype), kept=Kept(tensor.detach()))
         return self._ref(tensor, Entry(-1, "", None, place, [], {}), grad_enabled=True)
 
     def _entry(self, name: str, operation: Any, place: Place, given: Arguments, on: bool) -> Entry:

@@ -29,7 +29,7 @@ from suregrad.doctor.progress import Progress
 from suregrad.doctor.trace import places
 from suregrad.doctor.trace.backward import around_backward
 from suregrad.doctor.trace.dispatch import OperationTracer
-from suregrad.doctor.trace.events import Listener, tensors_in
+from suregrad.doctor.trace.events import Listener, contain_errors, tensors_in
 from suregrad.doctor.trace.functions import FunctionTracer
 from suregrad.doctor.trace.inventory import groups_of
 from suregrad.doctor.trace.passes import PassTracer
@@ -62,6 +62,8 @@ class Tracer:
         self._trace, self._listeners, self._taping = trace, listeners, Taping(trace)
         self._passes = PassTracer(trace, self._taping, listeners)
         trace.progress = progress
+        for listener in (self._taping, *listeners):
+            contain_errors(listener, trace)
         self.operations = OperationTracer(trace, [self._taping, self._passes, *listeners], progress)
         self.operations.on_overflow = self._on_overflow
         self._patches = contextlib.ExitStack()

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import suregrad
+from mistakes.scoring import SCRIPT_KINDS
 from setups import Apply, Setup, adamw, causal_lm, classifier, language, mlp, tokens_for, with_lora
 
 SETUPS = {}
@@ -241,8 +242,9 @@ def test_no_error(name, where):
     with torch.device(where):
         report = suregrad.diagnose(*SETUPS[name]())
     assert report.ok, str(report)
+    assert not SCRIPT_KINDS & {finding.kind for finding in report.findings}, str(report)
     assert report.verified["operation"] > 10
-    assert not [text for text in report.unchecked if "reference failed" in text], str(report)
+    assert not [text for text in report.unchecked if " failed (" in text], str(report)
 
 
 @pytest.mark.parametrize("name", ["llama", "lora", "cnn_with_batch_norm", "our_own_losses"])

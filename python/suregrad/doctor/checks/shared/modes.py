@@ -1,8 +1,13 @@
 """The layers that behave differently in train mode and in eval mode."""
 
+import re
+
 from torch import nn
 
+from suregrad._core import torch_private
 from suregrad._core.text import counted, listed
+from suregrad.doctor.trace import places
+from suregrad.doctor.trace.events import OperationCall
 from suregrad.doctor.trace.inventory import Inventory
 
 TRAIN_FIX = (
@@ -23,6 +28,18 @@ def trains_asleep(layers: list[nn.Module], inventory: Inventory) -> str:
 def evaluates_awake(moves_statistics: bool) -> str:
     effect = "its data moves batch norm's statistics" if moves_statistics else "dropout is on"
     return f"A forward without gradients, such as a validation, runs in train mode, so {effect}."
+
+
+def is_dropout(call: OperationCall) -> bool:
+    name, place = call.about.name, call.place
+    if name.startswith("_scaled_dot_product"):
+        return bool(torch_private.named_arguments(call.operation, *call.given).get("dropout_p"))
+    if name not in ("bernoulli", "native_dropout"):
+        return False
+    if name == "native_dropout" and call.given.get(2, "train") is False:
+        return False
+    line = places.source_text(place.lines[0]) if place.lines else ""
+    return "dropout" in place.torch_function or bool(re.search("dot_product|torch.dropout", line))
 
 
 def has_statistics(module: nn.Module) -> bool:
