@@ -116,7 +116,7 @@ class LeftGraph(Check):
     def after_kernel(self, call: OperationCall) -> None:
         if call.entry is None or not call.entry.has_gradient:
             return self.after_view(call)
-        for tensor in filter(host.is_readable, call.inputs):
+        for tensor in () if call.entry.is_hidden_write else filter(host.is_readable, call.inputs):
             is_back = tensor in self._returned and not tensor.requires_grad
             if is_back and (host.take(tensor, host.spread(tensor.numel(), 64)) % 1).any():
                 self._readers[call.entry] = self._returned[tensor]

@@ -62,11 +62,12 @@ def _wrong_among(test: SlopeTest, leaves: Sequence[Tensor], tolerance: float, mo
     if len(leaves) == 1 or test.playbacks >= most:
         return list(leaves)
     found: list[Tensor] = []
+    tries = 4 if most - test.playbacks > 100 else 2  # a direction may happen to miss the error
     for half in (leaves[len(leaves) // 2 :], leaves[: len(leaves) // 2]):
         if found and test.playbacks >= most:
             return [*half, *found]
         try:
-            if any(test.measure(half, tolerance).exceeds(tolerance) for _ in range(2)):
+            if any(test.measure(half, tolerance).exceeds(tolerance) for _ in range(tries)):
                 found[:0] = _wrong_among(test, half, tolerance, most)
         except Unverifiable:
             continue
@@ -108,9 +109,12 @@ class WrongGradient(Check):
         uses = _first_uses(backward)
         for entry in backward.entries:
             behind, why = entry.unrecorded, "their gradient passes through code that is not seen"
-            if entry.is_function and entry.name in trace.operations.surrogates:
+            function = entry.name if entry.is_function else entry.place.function
+            if entry.has_gradient and (
+                entry.is_surrogate or function in trace.operations.surrogates
+            ):
                 behind = list(tape.leaves_of([*tape.ancestors(entry.refs), entry]))
-                why = f"{entry.name} may not be meant to give the slope"
+                why = f"{function or entry.op} may not be meant to give the slope"
             for leaf in behind:
                 uses.pop(leaf, None)
                 self._unchecked[leaf] = why
@@ -137,7 +141,10 @@ class WrongGradient(Check):
         if wrong := _wrong_among(test, list(uses), tolerance, most):
             slopes = [test.measure(wrong, tolerance) for _ in range(4 if is_small else 2)]
         error = math.sqrt(statistics.fmean((x.measured - 1) ** 2 for x in slopes))
-        finding = _finding(trace, backward, wrong or list(uses), uses, error, error >= certain)
+        # In 16 bits the loss's own gradient may be mostly rounding, which spoils all the others.
+        is_narrow = bool(wrong) and wrong[-1] is not list(uses)[-1]
+        is_certain = error >= certain and (is_narrow or tolerance < _HALF[0])
+        finding = _finding(trace, backward, wrong or list(uses), uses, error, is_certain)
         if spoiled is not None:
             cause = _spoiled(spoiled, trace)
             cause.message += f" {finding.message}"
@@ -179,7 +186,8 @@ def _finding(
     )
     if len(wrong) < len(uses) and (name := inventory.name_of(wrong[-1])):
         message += f" Of these, forward uses {name} last. The trouble starts there or just after."
-    place, hidden = last.place, next((x for x in backward.entries if x.is_hidden_write), None)
+    place = last.place if len(wrong) < len(uses) else backward.place
+    hidden = next((x for x in backward.entries if x.is_hidden_write), None)
     if backward.hook is not None:
         place, certain = backward.hook, False
         message += " A hook ran during backward, and may be meant to change gradients."
@@ -191,6 +199,6 @@ def _finding(
         message += (
             " A torch.no_grad() inside a reentrant checkpoint or chunked loss looks the same."
         )
-    module = owner_of(inventory.names_of(wrong[-1:]))
+    module = owner_of(inventory.names_of(wrong[-1:]) if len(wrong) < len(uses) else names)
     where = {"module": module, "phase": BACKWARD, "source": places.describe_lines(place)}
     return Finding("wrong_gradient", ERROR if certain else WARNING, message, _FIX, names, **where)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from suregrad._core import storage
 from suregrad._core.text import first_line
-from suregrad.doctor import host
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference.operations import flat_results
 from suregrad.doctor.reference.rules import Unverifiable
@@ -43,6 +43,7 @@ class Playback:
     def __init__(self, wanted: Sequence[Ref], dtype: torch.dtype | None, progress: Progress):
         self._wanted, self.dtype, self._progress = wanted, dtype, progress
         self.entries = tape.ancestors(wanted)
+        self.was_narrowed = False  # an operation could not take `dtype`
         self._memory: dict[Slot, Tensor] = {}
 
     def leaf(self, ref: Ref, values: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class Playback:
         kept = ref.kept.tensor
         if ref.kept.overwritten_at is not None:
             raise Unverifiable("a weight changed between forward and the end of backward")
-        if kept.layout == torch.strided and not host.has_data(kept):
+        if kept.layout == torch.strided and not kept.is_nested and storage.missing_bytes(kept):
             raise Unverifiable("the weights are freed after use, as under FSDP")
         dtype, layout = self._wide(kept.dtype), ref.layout
         if ref.leaf is not None:
@@ -108,6 +109,7 @@ class Playback:
             if not isinstance(recorded, Ref):
                 return recorded
             narrowed = value.to(recorded.layout.dtype)
+            self.was_narrowed |= narrowed is not value
             if recorded.is_written and narrowed is not value:
                 written.append((value, narrowed))
             return narrowed

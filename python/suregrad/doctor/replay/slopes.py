@@ -53,6 +53,8 @@ class _Moved(Playback):
         return moved.add_(self.shifts[ref.leaf].to(values.device), alpha=self.step)
 
     def instead(self, entry: Entry, args: list[Any]) -> Tensor | None:
+        if entry.name == "embedding" and len(args) > 2 and args[2] >= 0:
+            return self._without_padding(entry, *args[:3])
         if (choice := entry.choice) is None:
             return None
         x: Tensor = args[0]
@@ -62,6 +64,15 @@ class _Moved(Playback):
             return x.flatten(-2).gather(-1, choice.flatten(-2)).view(choice.shape)
         leak = 0.0 if entry.name == "relu" else args[1] if len(args) > 1 else 0.01
         return torch.where(choice, x, x * leak)
+
+    def _without_padding(self, entry: Entry, table: Tensor, ids: Tensor, padding: int) -> Tensor:
+        """The padding's row is meant to get no gradient from a lookup, so it must not move."""
+        ref, rows = entry.args[0], table[ids]
+        while ref.kept is None and ref.writer.name == "_to_copy":
+            ref = ref.writer.args[0]
+        if ref.kept is None or ref.kept.tensor.shape != table.shape:
+            return rows
+        return torch.where(ids[..., None] == padding, ref.kept.tensor[padding].to(rows), rows)
 
 
 def _size(weight: Tensor) -> float:
@@ -103,6 +114,8 @@ class SlopeTest:
         playback.shifts, playback.step = shifts or {}, step
         self.playbacks += 1
         total = passes.total(playback.run(), self._backward.seeds)
+        if dtype == torch.float64 and playback.was_narrowed:
+            raise Unverifiable("such small steps would vanish in an operation without float64")
         return total if step else self._centres.setdefault(dtype, total)
 
     def _ladder(
@@ -122,8 +135,19 @@ class SlopeTest:
                 (sum(ends[x]) - 2 * self.loss(dtype)) / (x * predicted) for x in (large, small)
             ]
             kink = abs(bends[1] - bends[0] * small / large)
-            rounding = torch.finfo(dtype).eps * abs(self.loss(dtype)) / (small * predicted)
+            # A loss near 0 may be the difference of larger terms, and no more exact than they.
+            size = max(abs(self.loss(dtype)), 1.0)
+            rounding = torch.finfo(dtype).eps * size / (small * predicted)
+            if dtype == torch.float64:  # it can resolve gradients that were only rounding noise
+                rounding += self._rounding_as_recorded() / predicted
             yield Slope(slopes[1], 2 * (abs(slopes[0] - slopes[1]) + kink + rounding))
+
+    def _rounding_as_recorded(self) -> float:
+        """A bound on how much the step's own rounding changes the loss."""
+        precise = self.loss(torch.float64)
+        if all(x.layout.dtype == torch.float64 for x in self._backward.losses):
+            return 0.0
+        return 8 * abs(self.loss(torch.float32) - precise) + 2.0**-21 * max(abs(precise), 1.0)
 
     def measure(self, leaves: Collection[Tensor], tolerance: float) -> Slope:
         """Moves these leaves along a new direction. Raises `Unverifiable` if that shows nothing."""

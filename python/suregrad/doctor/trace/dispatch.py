@@ -84,6 +84,8 @@ class OperationTracer(torch_private.DispatchMode):
         # A view computes nothing, unless it turns out to make a copy.
         if call.about.is_view:
             call.result = run()
+            if not call.inputs:  # it wraps a Python number
+                return call.result
             if all(torch_private.shares_memory(x, call.inputs[0]) for x in tensors_in(call.result)):
                 for listener in self.listeners:
                     listener.after_view(call)

@@ -107,6 +107,16 @@ def model_caller() -> Place:
     return Place(FORWARD, lines=tuple(lines))
 
 
+def users_line(since: FrameType) -> Line | None:
+    """The innermost running line outside torch and suregrad, if it was called from that frame."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not since:
+        if _role(frame.f_code) in (_OWN, _LIBRARY):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
 def running_hook() -> Place | None:
     """During a backward pass: the user's hook that autograd has called, if it has called one."""
     lines: list[Line] = []

@@ -105,6 +105,7 @@ class Entry:
     unrecorded: list[Tensor] = field(default_factory=list)
     # The writer of an argument whose memory changed in between, though no operation wrote to it.
     spoiled: "Entry | None" = None
+    is_surrogate: bool = False  # its gradient is not meant to be its slope, as in fake quantisation
     is_hidden_write: bool = False  # it changed a result out of autograd's sight, as `.data` does
     may_hide_stops: bool = False  # user code ran it inside a Function, where gradients are off
     is_released: bool = False

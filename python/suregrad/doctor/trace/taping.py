@@ -10,8 +10,11 @@ the same function as autograd does. Integer results, such as the choice of exper
 
 import contextlib
 import itertools
+import re
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +52,8 @@ _CHOICES: dict[str, Callable[[Any], Tensor]] = {
     "native_dropout": lambda results: results[1],
     "max_pool2d_with_indices": lambda results: results[1],
 }
+_SMOOTH_RANDOM = ("dropout", "attention", "rrelu", "rnn")
+_DETACH = re.compile(r"detach|\.data\b")  # torch also detaches, for its own purposes
 _SAMPLE = 16
 _LARGEST_INPUT_STORAGE = 1 << 24  # elements. A batch may be a view of a whole data set.
 
@@ -88,6 +93,16 @@ def _is_lookup(call: OperationCall) -> bool:
     return call.about.name == "embedding" or (indexes and isinstance(table, nn.Parameter))
 
 
+def _is_surrogate(call: OperationCall, in_function: bool) -> bool:
+    name, given = call.about.name, torch_private.named_arguments(call.operation, *call.given)
+    if call.about.random and name not in _STEPWISE:  # a sample's gradient holds only on average
+        return not any(part in name for part in _SMOOTH_RANDOM)
+    dtype = given.get("dtype")
+    rounds = name in _STEPWISE and in_function and name != "bernoulli"
+    rounds |= dtype is not None and dtype.itemsize == 1 and dtype.is_floating_point
+    return rounds or "fake_quant" in name or "_fq_" in name or bool(given.get("scale_grad_by_freq"))
+
+
 class Taping(Listener):
     subject = "the loss's slope, the labels and the flow of information"
 
@@ -96,7 +111,7 @@ class Taping(Listener):
         self._versions: Any = WeakIdKeyDictionary()  # by storage
         self._kept: Any = WeakIdKeyDictionary()  # by storage: each Kept that shares it
         # Inside a Function gradients are off, so `requires_grad` no longer shows what is constant.
-        self._scope: Place | None = None
+        self._scope: FrameType | None = None  # from which the outermost one was called
         self._stopped: Any = WeakIdKeyDictionary()  # tensors that are constant there
         self._is_paused = False
 
@@ -203,7 +218,7 @@ class Taping(Listener):
         entry = Entry(next(self._numbers), name, operation, place, [], {})
         args, kwargs = given.mapped(lambda key, tensor: self._ref(tensor, entry, on))
         entry.args, entry.kwargs = list(args), dict(kwargs)
-        entry.may_hide_stops = self._scope is not None and place.lines != self._scope.lines
+        entry.may_hide_stops = self._scope is not None and bool(places.users_line(self._scope))
         return entry
 
     def _mark_written(self, ref: Ref, tensor: Tensor) -> None:
@@ -252,10 +267,10 @@ class Taping(Listener):
 
     def after_view(self, call: OperationCall) -> None:
         if self._scope is not None and not self._is_paused:
-            is_users = call.place.lines and call.place.lines != self._scope.lines
-            detaches = is_users and call.about.name == "detach"
-            detaches = detaches and "detach" in places.source_text(call.place.lines[0])
-            if detaches or call.inputs[0] in self._stopped:
+            line = places.users_line(self._scope) if call.about.name == "detach" else None
+            if (line and _DETACH.search(places.source_text(line))) or call.inputs[
+                0
+            ] in self._stopped:
                 self._stopped.update(dict.fromkeys(tensors_in(call.result), True))
 
     def _is_wanted(self, call: OperationCall) -> bool:
@@ -282,6 +297,7 @@ class Taping(Listener):
                     ref.kept, ref.leaf, ref.layout = self._keep(tensor), None, Layout.of(tensor)
                 if any(tensor is each for each in written):
                     self._mark_written(ref, tensor)
+            entry.is_surrogate = _is_surrogate(call, in_function=self._scope is not None)
             if call.about.random:
                 entry.random_state = RandomState(x.device for x in call.inputs)
         if written and not (call.entry and call.entry.has_gradient):
@@ -333,7 +349,7 @@ class Taping(Listener):
         with torch_private.unobserved():
             constants = [x for x in tensors_in(arguments) if not x.requires_grad]
         self._stopped.update(dict.fromkeys(constants, True))
-        self._scope = self._trace.locator.here()
+        self._scope = sys._getframe(2)  # past contextlib
         try:
             yield
         finally:
