@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 import post_training
 import suregrad
@@ -103,3 +104,28 @@ def test_in_trl_it_changes_no_weight_metric_or_counter(name, options, tmp_path, 
 def test_rewards_that_never_differ_are_warned_of(tmp_path):
     with pytest.warns(suregrad.TrainingWarning, match="Every advantage has been zero for 2 steps"):
         _post_train("GRPO", tmp_path, [DoctorCallback()], flat_steps=(0, 1))
+
+
+@pytest.mark.parametrize("uses_count", [False, True])
+def test_the_callback_sees_how_micro_batches_are_weighted(tmp_path, uses_count):
+    class Custom(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits, labels = model(inputs["input_ids"]).logits[:, :-1], inputs["labels"][:, 1:]
+            total = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+            return total / (12 if uses_count else (labels != -100).sum())
+
+    options = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1, "max_steps": 1}
+    run = trainer(tmp_path, callback := DoctorCallback(steps=1), kind=Custom, **options)
+    short, long = run.train_dataset[:2]
+    short["labels"] = short["labels"].masked_fill(torch.arange(12) < 11, -100)
+    run.train_dataset = [short, long]
+    run.train()
+    assert [x.kind for x in callback.report.findings] == ["bad_accumulation"] * (not uses_count)
+
+
+def test_the_callback_sees_labels_that_the_data_has_shifted(tmp_path):
+    run = trainer(tmp_path, callback := DoctorCallback(steps=1), max_steps=1)
+    for row in run.train_dataset:
+        row["labels"] = row["labels"].roll(-1)
+    run.train()
+    assert [x.kind for x in callback.report.findings] == ["bad_labels"]

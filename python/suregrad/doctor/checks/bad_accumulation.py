@@ -2,8 +2,8 @@
 
 Observes:  a sample of a few gradients after each backward pass, before the next, and round each
            optimizer step; the operations that read or write them.
-Concludes: `bad_accumulation`, if a gradient that was applied is still there at the next step; if one
-           is cleared unused; if it is clipped between micro-batches, after the step, or while a
+Concludes: `bad_accumulation`, if a gradient that was applied is still there at the next step; if
+           one is cleared unused; if it is clipped between micro-batches, after the step, or while a
            GradScaler's scale is still on it. `wrong_gradient`, if it changes with no operation.
 Excuses:   a gradient that is read before it is cleared, as for per-task gradients or an adversarial
            example; one that another optimizer's step separates from the next, as in a GAN.
@@ -52,7 +52,7 @@ _STILL_SCALED = (
     "Call scaler.step(optimizer) and scaler.update() in place of optimizer.step().",
 )
 _CHANGED_UNSEEN = (
-    "A gradient changed between backward and the optimizer's step, though no operation wrote to it.",
+    "A gradient changed between backward and the optimizer's step, but no operation wrote to it.",
     "Look for an extension or NumPy code that writes to a gradient's memory. If there is none, the "
     "device or its driver is at fault.",
 )

@@ -26,8 +26,9 @@ from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass
 
 _SHIFT_ONCE = (
-    "Shift exactly once, so that logits[:, t] is scored against input[:, t + 1]. A transformers "
-    "model shifts the labels itself, so give it labels equal to the input ids."
+    "Shift exactly once, so that logits[:, t] is scored against input[:, t + 1]. Most causal "
+    "models of transformers shift the labels themselves, and want them equal to the input ids. "
+    "Decoders taken from an encoder-decoder, such as BartForCausalLM, want them shifted."
 )
 _PADDING_FIX = "Set the labels to -100 wherever the input is padding, or weigh those tokens by 0."
 _END_FIX = (
@@ -156,7 +157,7 @@ def _scored_padding(
 ) -> _Trouble | None:
     entry, lengths = aligned.source.entry, padding.lengths
     padding_idx = entry.args[2:3] if entry.name == "embedding" else []
-    is_declared = padding.token in (*padding_idx, *_configured(backward, "pad_token_id"))
+    is_declared = padding.token in padding_idx + _configured(backward, "pad_token_id")
     is_rare = (aligned.tokens == padding.token).sum() <= 1.25 * lengths.sum()
     is_plain = is_next_token and is_rare and lengths.max() >= 4 and lengths.min() < lengths.max()
     scored = _scored_places(aligned) & (padding.leading | padding.trailing & ~padding.first)

@@ -11,12 +11,12 @@ Excuses:   a log-softmax applied twice, which changes nothing; pairs formed on p
 import math
 from collections.abc import Iterator
 
+from suregrad.backends.interface import Head
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings, scores
 from suregrad.doctor.report import ERROR, WARNING, Finding
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass, Entry, Ref
-from suregrad.losses import signatures
 
 _Trouble = tuple[str, str, str]  # the severity, the message and the fix
 _SOFTMAX, _SIGMOID = "_softmax", "sigmoid"
@@ -31,7 +31,7 @@ def _maker(ref: object) -> str:
 def _expects_logits(entry: Entry) -> str | None:
     """The name by which the user knows this loss, if its first argument must hold logits."""
     if entry.name in (*scores.OWN_LOSSES, "suregrad::soft"):
-        head = signatures.Head(*entry.args[: len(signatures.Head._fields)])
+        head = Head(*entry.args[: len(Head._fields)])
         return "cross_entropy" if head.linear_weight is None else None
     names = {"_log_softmax": "cross_entropy or log_softmax", "logsumexp": "logsumexp"}
     return {**names, scores.BCE_WITH_LOGITS: "BCEWithLogitsLoss"}.get(entry.name)

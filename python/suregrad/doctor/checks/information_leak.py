@@ -4,8 +4,8 @@ Observes:  which predictions change when the tape is played back with a few inpu
            shared/probes.py), and which input tokens the labels are.
 Concludes: `information_leak`, if a row can read its own label or what follows it, another sample,
            or an earlier document of a row whose position ids restart.
-Excuses:   later tokens, unless the labels are the inputs moved along; rows that are not scored, such
-           as a prefix; statistics over the batch; losses that compare samples, and mixup.
+Excuses:   later tokens, unless the labels are the inputs moved along; rows that are not scored,
+           as a prefix is; statistics over the batch; losses that compare samples, and mixup.
 """
 
 from collections import Counter
@@ -32,7 +32,7 @@ _FUTURE_FIX = (
     "convolutions on the left only."
 )
 _SAMPLE_FIX = (
-    "Check which dimension is the batch here. Layers such as nn.LSTM and nn.TransformerEncoderLayer "
+    "Check which dimension is the batch here. nn.LSTM, nn.TransformerEncoderLayer and the like "
     "need batch_first=True for [batch, time, features], and view cannot stand in for transpose."
 )
 _DOCUMENT_FIX = (

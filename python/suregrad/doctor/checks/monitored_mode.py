@@ -6,6 +6,8 @@ Concludes: one `wrong_mode` warning, if it trains in eval mode with dropout or b
 Excuses:   the latter while another optimizer steps too, as when a generator makes samples.
 """
 
+from torch import nn
+
 from suregrad.doctor.checks import Check, MonitoredStep
 from suregrad.doctor.checks.shared import modes
 from suregrad.doctor.checks.shared.other_optimizers import OtherOptimizers
@@ -22,15 +24,20 @@ class MonitoredMode(Check):
         self._checks_in_eval_mode = 0  # in a row
         self._evaluation: ModelCall | None = None  # the first that moved batch statistics
         self._others: OtherOptimizers | None = None
+        self._norms: list[nn.Module] | None = None
         self._warned: set[str] = set()
 
     def monitor_forward(self, step: MonitoredStep, call: ModelCall) -> None:
         model = call.module
         if call.grad_enabled:
             self._in_eval_mode = None if model.training else call
-        elif model.training and self._evaluation is None:
-            if any(x.training and modes.has_statistics(x) for x in model.modules()):
-                self._evaluation = call
+        elif model.training and self._evaluation is None and self._has_statistics(model):
+            self._evaluation = call
+
+    def _has_statistics(self, model: nn.Module) -> bool:
+        if self._norms is None:
+            self._norms = list(filter(modes.has_statistics, model.modules()))
+        return any(norm.training for norm in self._norms)
 
     def _warn(self, step: MonitoredStep, call: ModelCall, message: str, fix: str) -> None:
         if fix not in self._warned:

@@ -32,8 +32,8 @@ from suregrad.doctor.trace.tape import BackwardPass, ModelCall
 _KIND = "suspect_setup"
 _MONITORED_STEPS = 5  # more than policy gradient methods take on one batch
 _STEP_FIX = (
-    "Make the data loader's iterator and set the seed once, before the loop, and advance the index. "
-    "Nothing, if you mean to overfit one batch."
+    "Make the data loader's iterator and set the seed once, before the loop, and advance the "
+    "index. Nothing, if you mean to overfit one batch."
 )
 _RANK_MESSAGE = "Every rank got the same batch, so they all compute one gradient."
 _RANK_FIX = (
@@ -61,7 +61,7 @@ def _data_parallel_ranks(model: nn.Module) -> list[int]:
     sharded: list[Any] = list(filter(world.is_dtensor, model.parameters()))
     meshes = {mesh for unit in fsdp.units_in(model) for mesh in unit.meshes}
     is_plain = len(meshes) == 1 and all(x.device_mesh in meshes for x in sharded)
-    return meshes.pop().mesh.flatten().tolist() if is_plain else []  # type: ignore[no-any-return]
+    return meshes.pop().mesh.flatten().tolist() if is_plain else []
 
 
 class RepeatedBatch(Check):

@@ -64,8 +64,8 @@ def _raw_pixels(call: OperationCall) -> str | None:
     if not (are_pixels and values.min() >= 0 and 128 < values.max() <= 255 and values.mean() > 8):
         return None
     return (
-        f"This layer reads values from {values.min():g} to {values.max():g}, as of images that were "
-        "never scaled. Initial and pretrained weights expect values of about 1."
+        f"This layer reads values from {values.min():g} to {values.max():g}, as of images that "
+        "were never scaled. Initial and pretrained weights expect values of about 1."
     )
 
 
@@ -81,7 +81,7 @@ class SuspectInputs(Check):
         if call.place.phase != FORWARD:
             return
         if name in ("arange", "_to_copy") and (message := _merged_positions(call)):
-            fix = "Compute positions and their angles in float32 with autocast off, and cast the result."
+            fix = "Compute positions and angles in float32 with autocast off, then cast the result."
         elif name in _DATA_ARGUMENT and (message := _raw_pixels(call)):
             fix = "Divide the images by 255, and normalise them as the model expects."
         else:

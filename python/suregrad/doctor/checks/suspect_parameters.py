@@ -12,6 +12,7 @@ from torch import Tensor
 from suregrad._core import torch_private
 from suregrad._core.text import listed
 from suregrad.doctor.checks import Check, Review
+from suregrad.doctor.checks.shared import findings
 from suregrad.doctor.report import FORWARD, WARNING, Finding, owner_of
 from suregrad.doctor.trace import places
 from suregrad.doctor.trace.events import OperationCall
@@ -19,6 +20,7 @@ from suregrad.doctor.trace.places import Place
 
 _KIND = "suspect_setup"
 _FEW = 3
+_PARAMETER_LAST = "Write nn.Parameter(x.to(...)), and not nn.Parameter(x).to(...)."
 
 
 def _few_trainable(review: Review) -> Finding | None:
@@ -77,9 +79,6 @@ class SuspectParameters(Check):
                 f"{listed(names)}: it requires grad and forward uses it, but it is a plain tensor "
                 "and not among model.parameters(), so nothing trains or saves it."
             )
-            fix = "Make nn.Parameter the last call: nn.Parameter(x.to(...)), not nn.Parameter(x).to(...)."
-            where = {
-                "module": inventory.first_name(place.modules),
-                "source": places.describe_lines(place),
-            }
-            review.report.findings.append(Finding(_KIND, WARNING, message, fix, names, **where))
+            finding = findings.at(review.trace, place, _KIND, WARNING, message, _PARAMETER_LAST)
+            finding.parameters = names
+            review.report.findings.append(finding)

@@ -53,11 +53,12 @@ class UnevenMicroBatches(Check):
     def before_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
         for batches in self._seen.values():
             counts, totals = [x.labels for x in batches], [x.total for x in batches]
-            if max(counts) > _NOTICED * min(counts) and max(totals) < 1.001 * min(totals):
+            ratio = max(counts) / min(counts)
+            if ratio > _NOTICED and max(totals) < 1.001 * min(totals):
                 message = (
                     f"Micro-batches of {min(counts):,} and {max(counts):,} labels each contribute "
-                    f"their own mean. A label of the smaller weighs {max(counts) / min(counts):.3g} "
-                    "times as much, so the result differs from that of one large batch."
+                    f"their own mean. A label of the smaller weighs {ratio:.3g} times as much, so "
+                    "the result differs from that of one large batch."
                 )
                 self._finding = self._finding or findings.at(
                     trace, batches[0].entry, "bad_accumulation", WARNING, message, _FIX

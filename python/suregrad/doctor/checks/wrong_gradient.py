@@ -9,6 +9,7 @@ Excuses:   what is meant to pass no gradient, behind `.detach()` or `torch.no_gr
            `.data` or rounding to 16 bits may be the reason.
 """
 
+import dataclasses
 import math
 import statistics
 from collections import Counter
@@ -25,7 +26,7 @@ from suregrad.doctor.checks.shared import findings
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.replay.slopes import SlopeTest
 from suregrad.doctor.report import BACKWARD, ERROR, WARNING, Finding, owner_of
-from suregrad.doctor.trace import places, tape
+from suregrad.doctor.trace import tape
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass, Entry
 
@@ -57,7 +58,9 @@ def _first_uses(backward: BackwardPass) -> dict[Tensor, Entry]:
     return found
 
 
-def _wrong_among(test: SlopeTest, leaves: Sequence[Tensor], tolerance: float, most: int) -> list:
+def _wrong_among(
+    test: SlopeTest, leaves: Sequence[Tensor], tolerance: float, most: int
+) -> list[Tensor]:
     """Halves the group, the later half first. When the playbacks run out, a group stays whole."""
     if len(leaves) == 1 or test.playbacks >= most:
         return list(leaves)
@@ -200,5 +203,7 @@ def _finding(
             " A torch.no_grad() inside a reentrant checkpoint or chunked loss looks the same."
         )
     module = owner_of(inventory.names_of(wrong[-1:]) if len(wrong) < len(uses) else names)
-    where = {"module": module, "phase": BACKWARD, "source": places.describe_lines(place)}
-    return Finding("wrong_gradient", ERROR if certain else WARNING, message, _FIX, names, **where)
+    finding = findings.at(
+        trace, place, "wrong_gradient", ERROR if certain else WARNING, message, _FIX
+    )
+    return dataclasses.replace(finding, parameters=names, module=module, phase=BACKWARD)

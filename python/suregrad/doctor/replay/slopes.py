@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from suregrad.doctor import host, scan
+from suregrad.doctor.host import Array
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.replay.playback import Playback
@@ -98,7 +99,7 @@ class SlopeTest:
         effects = {x: min(self.effects[x], self._most) for x in leaves}
         predicted, shifts = math.hypot(*effects.values()), {}
         for leaf, effect in effects.items():
-            shift = self._generator.standard_normal(tuple(leaf.shape), np.float32)
+            shift: Array = self._generator.standard_normal(tuple(leaf.shape), np.float32)
             if effect:
                 gradient = host.values(self._backward.gradients[leaf])
                 unit = gradient / (self.effects[leaf] / self._sizes[leaf])

@@ -166,13 +166,13 @@ def batch_arrays(backward: BackwardPass, source: Source, time: int) -> Iterator[
     """The other integer inputs with a value for each token, such as masks, as [batch, time]."""
     given = [x for call in backward.calls for x in call.arguments if 1 <= x.ndim <= 2]
     arrays = [host.values(x) for x in given if x.numel() <= math.prod(source.grid)]
-    lookups = [x for x in backward.entries if x.name == "embedding" and x is not source.entry]
-    arrays += [ids for x in lookups if (ids := constant(x.args[1])) is not None and x.args]
+    lookups = [x.args[1] for x in backward.entries if x.name == "embedding" and x.args]
+    arrays += [ids for ids in map(constant, lookups) if ids is not None]
     batch, length = source.grid[1 - time], source.grid[time]
     for array in arrays:
-        if array.shape == source.grid and not np.array_equal(array, source.tokens):
-            yield array if time else array.T
-        elif array.shape == (batch, length):
-            yield from [array] * (not np.array_equal(array, source.tokens))
+        if source.tokens is not None and np.array_equal(array, source.tokens):
+            continue
+        if array.shape in (source.grid, (batch, length)):
+            yield array.T if array.shape == source.grid and not time else array
         elif array.size == length and length in array.shape:
             yield np.broadcast_to(array.reshape(1, length), (batch, length))

@@ -1,8 +1,9 @@
 """Measures which predictions depend on which inputs.
 
 The tape is played back twice in float32, once with some of the input's vectors disturbed. All that
-the tape holds still stays as it was: dropout, the choice of experts, their capacity. Statistics over
-the batch are held too, as batch norm mixes samples on purpose. So a row that changes has read them.
+the tape holds still stays as it was: dropout, the choice of experts, their capacity. Statistics
+over the batch are held too, as batch norm mixes samples on purpose. So a row that changes has read
+the disturbed inputs.
 """
 
 import math

@@ -11,8 +11,8 @@ from suregrad.doctor.trace.events import OperationCall
 from suregrad.doctor.trace.inventory import Inventory
 
 TRAIN_FIX = (
-    "Call model.train() before training, and again after each evaluation. from_pretrained returns a "
-    "model in eval mode. If dropout is meant to be off, set its probability to 0."
+    "Call model.train() before training, and again after each evaluation. from_pretrained returns "
+    "a model in eval mode. If dropout is meant to be off, set its probability to 0."
 )
 EVAL_FIX = "Call model.eval() before you evaluate, and model.train() afterwards."
 

@@ -47,9 +47,9 @@ class Probe(NamedTuple):
         """
         places = self.aligned.places
         rows: Array = (self.aligned.samples == self.sample) & self.aligned.score.counts
-        return rows & (places != places[rows].min(initial=self.start)) | rows & (
-            places >= self.start
-        )
+        if (first := places[rows].min(initial=self.start)) < self.start:
+            rows &= places != first
+        return rows
 
     @property
     def lag(self) -> int | None:
