@@ -1,5 +1,6 @@
 """`diagnose` and `preflight`: a few real steps under the doctor, undone afterwards."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from suregrad._core.text import first_line
 from suregrad.doctor.arguments import Folder, require_counts, require_model
 from suregrad.doctor.checks import Check, Review, conclude, registered
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.replay import cures
+from suregrad.doctor.replay import cures, interrupts
+from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
 from suregrad.doctor.report import CURES, DOES_NOT_CURE, ERROR, Finding, Report
@@ -32,15 +34,20 @@ _SAME_COLLECTIVES = (
 
 def _has_failed(runner: StepRunner, trace: Trace) -> bool:
     failed = trace.has_failed if runner.is_whole_step else trace.has_numeric_error
-    return failed or not trace.backward.passes
+    return failed or not (trace.backward.passes or runner.is_functional)
 
 
-def _needs_more(runner: StepRunner, trace: Trace, steps: int) -> bool:
+def _needs_more(runner: StepRunner, trace: Trace, steps: int, awaited: AwaitedStep) -> bool:
     if runner.calls < steps or 0 < trace.optimizer.overflows < MOST_OVERFLOWS:
         return True
     stepped = max(trace.optimizer.steps.values(), default=0)
     accumulating = runner.is_whole_step and bool(trace.inventory.optimizers) and stepped < steps
-    return accumulating and runner.calls < _MOST_MICRO_BATCHES * (2 if stepped else 1)
+    has_gradients = trace.backward.passes or any(
+        x.present for x in trace.backward.gradients.values()
+    )
+    if not (accumulating and has_gradients) or awaited.is_in_vain(trace, has_seen_all_code=True):
+        return False
+    return runner.calls < _MOST_MICRO_BATCHES * (2 if stepped else 1)
 
 
 class _Ending(NamedTuple):
@@ -72,7 +79,7 @@ def _call_step(runner: StepRunner, trace: Trace, checks: list[Check]) -> _Ending
 
 
 def _run_steps(
-    runner: StepRunner, trace: Trace, checks: list[Check], steps: int
+    runner: StepRunner, trace: Trace, checks: list[Check], steps: int, awaited: AwaitedStep
 ) -> tuple[_Ending, list[_Ending]]:
     """Returns how the last call of the step ended on this rank, and on all."""
     stage, on_any_rank = runner.progress.stage, runner.replicas.any
@@ -83,7 +90,7 @@ def _run_steps(
         endings = runner.replicas.gathered(ending)
         with torch_private.unobserved():
             failed = any(map(any, endings)) or on_any_rank(_has_failed(runner, trace))
-            if failed or not on_any_rank(_needs_more(runner, trace, steps)):
+            if failed or not on_any_rank(_needs_more(runner, trace, steps, awaited)):
                 return ending, endings
 
 
@@ -104,8 +111,13 @@ def _review_steps(
     """Traces the steps, has the checks conclude, and restores the snapshot."""
     with runner.from_snapshot(stage):
         trace = Trace(Inventory(runner.model, runner.optimizers), captures=save_to is not None)
-        with Tracer(trace, [runner, *checks], runner.progress).tracing():
-            ending, endings = _run_steps(runner, trace, checks, steps)
+        awaited = AwaitedStep(runner.roots)
+        tracer = Tracer(trace, [runner, awaited, *checks], runner.progress)
+        with contextlib.ExitStack() as tracing:
+            with interrupts.held():
+                tracing.enter_context(tracer.tracing())
+            ending, endings = _run_steps(runner, trace, checks, steps, awaited)
+            interrupts.complete(tracing.close)
         trace.finish()
         runner.replicas.join_shards(trace)
         complete = not (ending.crash or ending.missed)
@@ -196,7 +208,11 @@ def diagnose(
         if replicas.any(bool(setup.errors and runner.units)):
             setup.unchecked.append("the steps: they were not run, because the sharding is wrong")
         else:
-            report = _report_of_steps(runner, checks, steps, save_to)
+            with interrupts.one_at_a_time():
+                try:
+                    report = _report_of_steps(runner, checks, steps, save_to)
+                finally:
+                    runner.restore()
             report.findings[:0], report.unchecked[:0] = setup.findings, setup.unchecked
         for check in checks:
             check.finish(report)

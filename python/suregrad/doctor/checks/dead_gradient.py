@@ -4,6 +4,7 @@ Observes:  which gradients are zero or None at each checked step.
 Concludes: `zero_gradient` or `no_gradient`, after `patience` checks in a row.
 Excuses:   a gradient that has always been zero while a trained weight is still all zeros, as with
            LoRA in a warm-up. Idle experts, dropped layers and optional branches give one warning.
+           So do a bias that cancels, and a pooler, template or last layer that never had one.
            A step that the user has excused does not count.
 """
 
@@ -16,6 +17,7 @@ from suregrad.doctor import host
 from suregrad.doctor.checks import Check, MonitoredStep, Review
 from suregrad.doctor.checks.shared import healthy
 from suregrad.doctor.checks.shared.monitored import DIAGNOSE, largest
+from suregrad.doctor.checks.shared.spare_parts import SpareParts
 from suregrad.doctor.report import Finding
 from suregrad.doctor.trace.inventory import ancestors
 
@@ -72,7 +74,12 @@ class DeadGradient(Check):
 
     def _excused(self, step: MonitoredStep, dead: list[Tensor]) -> set[Tensor]:
         inventory = step.inventory
-        idle = healthy.idle_branches(inventory, set(step.nonzero).__contains__)
+        has_gradient = set(step.nonzero).__contains__
+        idle = healthy.idle_branches(inventory, has_gradient)
+        spare = SpareParts(inventory, has_gradient, inventory.parameters.values())
+        zero = [x for x in self._dead if x.grad is not None]
+        biases = healthy.lone_biases(inventory, zero) if step.nonzero else set()
+        is_minor = not healthy.is_most(dead, step.groups)
         # Nothing is traced, so the modules that ran are told from the gradients.
         names = {each for name in inventory.names_of(step.nonzero) for each in ancestors(name)}
         ran = {module for name, module in inventory.modules.items() if name in names}
@@ -80,7 +87,10 @@ class DeadGradient(Check):
         def is_excused(x: Tensor) -> bool:
             if x in idle and (idle[x].is_expert or not idle[x].is_leading or x in self._came_back):
                 return True
-            never_trained = x.grad is None and x not in self._had_gradient
-            return never_trained and healthy.is_optional(inventory, x, ran)
+            if x.grad is not None or x in self._had_gradient:
+                return x in biases
+            # Whether a last layer's output is dropped or cut off cannot be seen from here.
+            is_spare = spare.is_pooler(x) or spare.is_template(x) or (is_minor and spare.is_last(x))
+            return is_spare or healthy.is_optional(inventory, x, ran)
 
         return set(filter(is_excused, dead))

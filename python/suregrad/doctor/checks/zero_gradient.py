@@ -3,8 +3,11 @@
 Observes:  each gradient, and the call where its zeros began (see trace/provenance.py).
 Concludes: `zero_gradient`, for parameters whose gradient was all zeros in every step.
 Excuses:   experts that got no token; one rank's shard of a gradient; a gradient that is zero only
-           until another parameter leaves zero, as LoRA's A waits for B.
+           until another parameter leaves zero, as LoRA's A waits for B. A bias whose
+           terms cancel, as the last one does in a ranking loss, is a warning.
 """
+
+from collections import defaultdict
 
 from torch import Tensor
 
@@ -13,18 +16,50 @@ from suregrad.doctor import host, scan
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import healthy
 from suregrad.doctor.checks.shared.review import FREEZE, grouped
-from suregrad.doctor.report import OPTIMIZER
+from suregrad.doctor.report import BACKWARD, OPTIMIZER, WARNING
 
 _FIX = (
     "Check what zeroes it there: a factor or a mask of zeros, units that are all dead, "
     f"weights that all start at zero, rounding, or underflow in float16. {FREEZE}"
 )
+_CANCELS = (
+    "the gradient is exactly zero, because its terms cancel. A bias has no effect on a loss that "
+    "compares two scores, or before a norm or a softmax."
+)
+# The operations in which the terms of a bias's gradient are added up.
+_SUMS = (
+    "sum",
+    "add",
+    "index_add",
+    "index_put",
+    "scatter_add",
+    "embedding_dense_backward",
+    "convolution_backward",
+    "linear_backward",
+    "native_layer_norm_backward",
+    "native_batch_norm_backward",
+    "native_group_norm_backward",
+)
 
 
-def _got_no_token(review: Review, parameter: Tensor) -> bool:
-    branch, zeros = review.idle.get(parameter), review.gradients[parameter].zeros
-    from_empty_input = branch is not None and zeros is not None and zeros.empty
-    return from_empty_input or healthy.is_routed(branch, review.trace)
+def _had_empty_input(review: Review, parameter: Tensor) -> bool:
+    zeros = review.gradients[parameter].zeros
+    return parameter in review.idle and zeros is not None and zeros.empty
+
+
+def _cancelling(review: Review, zero: list[Tensor]) -> set[Tensor]:
+    """The vectors whose zeros come from a sum of nonzero terms, and reach no matrix."""
+    marks = {x: zeros for x in zero if (zeros := review.gradients[x].zeros)}
+    of_matrices = {zeros.site for x, zeros in marks.items() if not healthy.is_vector(x)}
+    found = set()
+    for parameter, zeros in marks.items():
+        place, name = zeros.site.place, zeros.site.op.removeprefix("aten.").partition(".")[0]
+        is_sum = place.phase == BACKWARD and place.function is None and name.strip("_") in _SUMS
+        if is_sum and zeros.site not in of_matrices:
+            found.add(parameter)
+    if review.trace.operations.collectives:  # the origin of zeros is lost when ranks communicate
+        found |= healthy.lone_biases(review.inventory, zero)
+    return found
 
 
 def _waiting(review: Review, parameters: list[Tensor], moving: set[Tensor]) -> set[Tensor]:
@@ -33,10 +68,15 @@ def _waiting(review: Review, parameters: list[Tensor], moving: set[Tensor]) -> s
     communicates = review.trace.operations.collectives
     if communicates and any(scan.scan(host.local(x)).all_zero for x in moving):
         return set(parameters)
-    causes = {x: zeros.waits_for for x in parameters if (zeros := review.gradients[x].zeros)}
-    waiting: set[Tensor] = set()
-    while found := {x for x in causes if causes[x] & (moving | waiting)} - waiting:
-        waiting |= found
+    waiters = defaultdict(list)
+    for parameter in parameters:
+        for cause in zeros.waits_for if (zeros := review.gradients[parameter].zeros) else ():
+            waiters[cause].append(parameter)
+    waiting, causes = set[Tensor](), list(moving)
+    while causes:
+        found = waiters.pop(causes.pop(), [])
+        waiting.update(found)
+        causes += found
     return waiting
 
 
@@ -48,7 +88,8 @@ class ZeroGradient(Check):
         if review.trace.provenance.arrival is not None:
             return  # a NaN or Inf makes every gradient meaningless
         zero = [x for x in review.parameters if gradients[x].present and not gradients[x].nonzero]
-        no_token = grouped(zero, lambda x: _got_no_token(review, x))
+        routed = healthy.routed(review.idle, review.trace)
+        no_token = grouped(zero, lambda x: x in routed or _had_empty_input(review, x))
         review.leave_unchecked(no_token[True], healthy.NOT_ROUTED)
         zero, moving = no_token[False], set(filter(review.has_gradient, review.inventory.trainable))
         if moving and not review.trace.backward.covers_all_shards:
@@ -62,6 +103,10 @@ class ZeroGradient(Check):
         if root is not None and root.place.phase != OPTIMIZER:
             review.blame_root(zero, "a gradient of zeros")
             return
+        cancels = grouped(zero, (_cancelling(review, zero) if moving else set()).__contains__)
+        fix = "Nothing, if that is the case. Such a bias can be left out, with bias=False."
+        review.add("zero_gradient", cancels[True], _CANCELS, fix, severity=WARNING)
+        zero = cancels[False]
         sites = {x: zeros.site for x in zero if (zeros := gradients[x].zeros)}
         lines = {x: (site.op, site.place.lines) for x, site in sites.items()}
         for group in grouped(zero, lines.get).values():

@@ -101,13 +101,17 @@ class Replicas:
             for name, x in trace.inventory.parameters.items()
             if world.is_dtensor(x) or self.is_flattened(x)
         }
-        facts = {name: (x.nonzero, x.ended_at_zero, y.moved) for name, (x, y) in own.items()}
+        facts = {
+            name: (x.nonzero, x.ended_at_zero, y.moved, y.forecast) for name, (x, y) in own.items()
+        }
         for others in self.gathered(facts):
             for name in own.keys() & others.keys():
-                (gradient, update), (nonzero, ended_at_zero, moved) = own[name], others[name]
+                gradient, update = own[name]
+                nonzero, ended_at_zero, moved, forecast = others[name]
                 gradient.nonzero |= nonzero
                 gradient.ended_at_zero &= ended_at_zero
                 update.moved |= moved
+                update.add_forecast(forecast)
         trace.backward.covers_all_shards = True
 
     @contextlib.contextmanager

@@ -14,9 +14,10 @@ from suregrad._core import torch_private
 from suregrad._core.errors import NoLabelsWarning
 from suregrad.distributed import fsdp
 from suregrad.doctor.progress import Progress
+from suregrad.doctor.replay import interrupts
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.state import Snapshot
-from suregrad.doctor.report import FORWARD
+from suregrad.doctor.report import BACKWARD, FORWARD
 from suregrad.doctor.trace.events import Listener, OperationCall
 from suregrad.doctor.trace.inventory import groups_of, unwrapped
 
@@ -41,6 +42,7 @@ class StepRunner(Listener):
         self._reshard()
         self.replicas.reshard()  # these units may lie around the model, not in it
         self.snapshot = Snapshot(model)
+        self.snapshot.add_generators([*self.roots(), *self.optimizers])
         for optimizer in self.optimizers:
             self.snapshot.add_optimizer(optimizer)
         self.cure: Cure | None = None  # the one that is being tried
@@ -48,6 +50,13 @@ class StepRunner(Listener):
         self.is_whole_step = False  # the step runs backward and the optimizer itself
         self._modules: set[nn.Module] = set()  # whose buffers have been saved
         self._stepped = False  # one of the given optimizers has run since the step was called
+        self.is_functional = False  # it has taken gradients without backward(), as torch.func does
+        self._hooks = contextlib.ExitStack()  # those of the latest `from_snapshot`
+        self._is_changed = False  # steps may have run since the snapshot was last restored
+
+    def roots(self) -> list[Any]:
+        """Where a search for the code and the objects of the step begins."""
+        return [self._step, *self.model.modules()]
 
     def _reshard(self) -> None:
         for unit in self.units:
@@ -60,6 +69,7 @@ class StepRunner(Listener):
                 self.replicas.before_collective(str(call.operation), group)
         if isinstance(generator := call.given.kwargs.get("generator"), torch.Generator):
             self.snapshot.add(generator)
+        self.is_functional |= call.place.phase == BACKWARD and not call.trace.backward.passes
         if call.place.phase == FORWARD:
             for module in set(call.place.modules) - self._modules:
                 self._modules.add(module)
@@ -83,19 +93,33 @@ class StepRunner(Listener):
     def from_snapshot(self, stage: str) -> Iterator[None]:
         """Steps inside start from the saved state, which is restored afterwards in any case."""
         self.progress.stage, self.calls = stage, 0
+        hooks = self._hooks = contextlib.ExitStack()
         try:
-            self._clear_gradients()
-            with (
-                register_optimizer_step_pre_hook(self._on_step),
-                warnings.catch_warnings(),
-                torch.enable_grad(),
-            ):
+            with interrupts.held():
+                self._is_changed = True
+                self._clear_gradients()
+                hooks.enter_context(register_optimizer_step_pre_hook(self._on_step))
+                hooks.enter_context(warnings.catch_warnings())
+                hooks.enter_context(torch.enable_grad())
                 warnings.simplefilter("ignore", NoLabelsWarning)
-                with (self.cure or contextlib.nullcontext)():
-                    yield
+                hooks.enter_context((self.cure or contextlib.nullcontext)())
+            yield
         finally:
-            self._reshard()
-            self.snapshot.restore()
+            if hooks is self._hooks:  # an interrupt can leave this block to the garbage collector
+                self.restore()
+
+    def restore(self) -> None:
+        """Ends `from_snapshot`, also if an interrupt has kept that from ending itself."""
+        interrupts.complete(self._restore)
+
+    def _restore(self) -> None:
+        try:
+            self._hooks.close()
+        finally:
+            if self._is_changed:
+                self._reshard()
+                self.snapshot.restore()
+                self._is_changed = False
 
     def _loss(self) -> Tensor | None:
         loss = self._step()
@@ -118,6 +142,8 @@ class StepRunner(Listener):
             self._clear_gradients()
         self._stepped = False
         loss = self._loss()
+        if loss is not None and self.is_functional and not loss.requires_grad:
+            loss = None  # only its value, as torch.func.grad_and_value gives it
         self.is_whole_step = loss is None
         if loss is None:
             return

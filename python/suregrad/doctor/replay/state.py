@@ -1,9 +1,10 @@
 """Takes a snapshot of all that training steps change, in host memory, and puts it back."""
 
+import functools
 import gc
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,17 @@ from torch import Tensor, nn
 
 from suregrad._core import torch_private
 from suregrad.doctor import host
+from suregrad.doctor.replay import interrupts
+from suregrad.doctor.replay.reach import Reach
+
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+_GENERATORS = (
+    torch.Generator,
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+)
 
 
 class RandomState:
@@ -33,6 +45,20 @@ class RandomState:
         torch.set_rng_state(self._host[2])
         for module, device, state in self._others:
             module.set_rng_state(state, device)  # type: ignore[union-attr]
+
+
+def _rewinder(generator: Any) -> Callable[[], Any]:
+    """A function that gives one of _GENERATORS its present state again."""
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None  # it has no state
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if isinstance(generator, torch.Generator):
+        return functools.partial(generator.set_state, generator.get_state())
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    bits = getattr(generator, "bit_generator", generator)
+    return functools.partial(setattr, bits, "state", bits.state)
 
 
 def live_instances(base: type) -> list[Any]:
@@ -58,13 +84,15 @@ class _SavedTensor:
         self._data, self._values = tensor.data, None
         if host.has_data(tensor):
             self._values = host.copy(tensor)
-        elif tensor.layout == torch.sparse_coo:
+        elif tensor.layout in (torch.sparse_coo, *_COMPRESSED):
             self._values = tensor.detach().to("cpu", copy=True)
         self._unhooked = [hooks is None for hooks in torch_private.tensor_hooks(tensor)]
 
     def restore(self) -> None:
         tensor, data = self._tensor, self._data
-        if self._values is not None and self._values.is_sparse:
+        if self._values is not None and self._values.layout != torch.strided:
+            if tensor.layout in _COMPRESSED:  # their copy_ needs as many elements on both sides
+                tensor.resize_as_sparse_(self._values.to(tensor.device))
             tensor.copy_(self._values)
         elif self._values is not None:
             if not torch_private.shares_memory(tensor, data) or tensor.shape != data.shape:
@@ -95,7 +123,7 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[_SavedTensor] = []
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._generators: list[Callable[[], Any]] = []  # each rewinds one
         with torch_private.unobserved():
             self._random_state = RandomState(tensor.device for tensor in model.parameters())
         for module in model.modules():
@@ -120,6 +148,10 @@ class Snapshot:
         with torch_private.unobserved():
             self._add(value)
 
+    def add_generators(self, roots: Iterable[Any]) -> None:
+        """Saves the random generators that these functions and objects can reach."""
+        self.add([x for x in Reach(roots) if issubclass(type(x), _GENERATORS)])
+
     def add_buffers(self, module: nn.Module) -> None:
         """Saves those of a module that the step calls beside the model, such as a teacher."""
         for buffer in module.buffers(recurse=False):
@@ -131,13 +163,13 @@ class Snapshot:
         self._containers.append((container, _contents(container)))
 
     def _add(self, value: Any) -> None:
-        kinds = Tensor, torch.Generator, dict, list, set, deque, tuple
+        kinds = Tensor, *_GENERATORS, dict, list, set, deque, tuple
         if not isinstance(value, kinds) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         parts: list[Any] = []
-        if isinstance(value, torch.Generator):
-            self._generators.append((value, value.get_state()))
+        if isinstance(value, _GENERATORS):
+            self._generators.append(_rewinder(value))
         elif isinstance(value, Tensor):
             self._tensors.append(_SavedTensor(value))
             inner = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
@@ -151,14 +183,20 @@ class Snapshot:
             self._add(part)
 
     def restore(self) -> None:
+        """A Ctrl-C that comes meanwhile is raised once everything is back."""
+        interrupts.complete(self._restore)
+
+    def _restore(self) -> None:
+        # An autocast block around the caller would go on using its casts of the trained weights.
+        torch.clear_autocast_cache()
         with torch_private.unobserved():
             for container, contents in self._containers:
                 if list(map(id, _contents(container))) != list(map(id, contents)):
                     _refill(container, contents)
             for saved in self._tensors:
                 saved.restore()
-            for generator, state in self._generators:
-                generator.set_state(state)
+            for rewind in self._generators:
+                rewind()
             self._random_state.restore()
 
 

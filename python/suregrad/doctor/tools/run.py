@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import inspect
+import itertools
 import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,7 @@ from suregrad.doctor import checks
 from suregrad.doctor.arguments import Folder
 from suregrad.doctor.checks.compile_mismatch import judge_later_step
 from suregrad.doctor.progress import Progress
+from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.state import live_instances
 from suregrad.doctor.report import BACKWARD, FORWARD, Report
 from suregrad.doctor.trace.backward import around_backward
@@ -53,6 +57,13 @@ def _outermost(module: nn.Module) -> nn.Module:
     return max(holders, key=lambda each: len(list(each.modules())), default=module)
 
 
+def _script_frames() -> list[FrameType]:
+    """The frames on the stack, from here out to the script's own."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = itertools.takewhile(lambda x: x.f_code is not run_script.__code__, frames)
+    return [x for x in inside if not x.f_globals.get("__name__", "").startswith("suregrad.")]
+
+
 class _ScriptRun(Listener):
     """Finds the script's models and optimizers as it runs, and decides when to stop it."""
 
@@ -60,13 +71,16 @@ class _ScriptRun(Listener):
         self._steps, self._save_to, self._keep_going = steps, save_to, keep_going
         self._inventory, self._progress, self._checks = Inventory(), progress, checks.registered()
         self.trace = Trace(self._inventory, captures=save_to is not None)
-        self._tracer = Tracer(self.trace, [*self._checks, self], progress)
+        self._awaited = AwaitedStep(_script_frames)
+        self._tracer = Tracer(self.trace, [*self._checks, self._awaited, self], progress)
         self._tracer.operations.wants = self._wants
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._tracer.tracing())
         self._earlier_optimizers = live_instances(Optimizer)
         self._is_training = False
         self._passes_seen = 0
+        self.functional_passes = 0  # gradients taken without backward(), as torch.func takes them
+        self._has_run_forward = True  # since the last of those
         self._report: Report | None = None
 
     # ---- Finding the model and the optimizers ----------------------------------------------------
@@ -93,22 +107,34 @@ class _ScriptRun(Listener):
         if self._report is not None:
             return False
         self._is_training |= place.phase == BACKWARD
+        if place.phase == BACKWARD and self._has_run_forward and not self.trace.backward.passes:
+            self.functional_passes += 1
+            self._has_run_forward = False
         if place.phase != FORWARD or not place.modules or not torch.is_grad_enabled():
             return self._is_training
         if self._inventory.name_of(place.modules[-1]) is None:
             self._add_model(place.modules[-1])
-        if (passes := self.trace.backward.passes) > self._passes_seen:  # a new forward pass
+        self._has_run_forward = True
+        # A loss may take gradients of its own before backward(), so those count for less.
+        passes = self.trace.backward.passes or self.functional_passes // _MOST_EXTRA_STEPS
+        if passes != self._passes_seen:  # a new forward pass
             self._passes_seen = passes
             if not self._inventory.optimizers:
                 self._find_optimizers()
-            most = _MOST_PASSES * self._steps if self._inventory.optimizers else self._steps
-            if passes >= most or self.trace.has_failed:
+            if self._has_waited_enough(passes) or self.trace.has_failed:
                 if not (self._keep_going and self.report().ok):
                     raise _Stop
                 return False  # a dispatch mode cannot remove itself, so after_backward does that
         return self._is_training
 
     # ---- When to stop ----------------------------------------------------------------------------
+
+    def _has_waited_enough(self, passes: int) -> bool:
+        if passes < self._steps:
+            return False
+        if not self._inventory.optimizers or passes >= _MOST_PASSES * self._steps:
+            return True
+        return self._awaited.is_in_vain(self.trace)
 
     def after_backward(self, trace: Trace) -> None:
         if self._report is not None:
@@ -217,6 +243,6 @@ def run_script(
         raise ScriptError(f"{script} failed with {failure}")
     if failure:
         report.unchecked.append(f"the rest of the script, which then raised {failure}")
-    elif not run.trace.backward.passes:
+    elif not (run.trace.backward.passes or run.functional_passes):
         raise ScriptError(f"{script} ended without a backward pass, so there was nothing to check.")
     return report

@@ -45,6 +45,7 @@ class Inventory:
         self.parameters: dict[str, Tensor] = {}
         self.optimizers: list[Optimizer] = []
         self._names: dict[int, str] = {}  # by the id of a module or parameter
+        self._places: dict[int, int] = {}  # in `parameters`, by the id of a parameter
         self._by_memory: Any = WeakIdKeyDictionary()
         if model is not None:
             self.add_model(model)
@@ -62,6 +63,7 @@ class Inventory:
     def _add_parameter(self, name: str, parameter: Tensor) -> None:
         if self._names.setdefault(id(parameter), name) == name:
             self.parameters[name] = parameter
+            self._places.setdefault(id(parameter), len(self._places))
             with torch_private.unobserved():
                 self._by_memory[memory_of(host.local(parameter))] = parameter
 
@@ -92,8 +94,8 @@ class Inventory:
 
     def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
         """Their names, in the order of `named_parameters()`."""
-        wanted = set(map(id, parameters))
-        return [name for name, parameter in self.parameters.items() if id(parameter) in wanted]
+        known = filter(self._places.__contains__, set(map(id, parameters)))
+        return [self._names[each] for each in sorted(known, key=self._places.__getitem__)]
 
     def parameter_behind(self, tensor: Tensor) -> Tensor | None:
         """The parameter that the tensor is, or is a view of."""
@@ -101,13 +103,13 @@ class Inventory:
 
     def parameters_using(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """The parameters whose weights, gradients or optimizer state are among the tensors."""
-        memories = [memory_of(tensor) for tensor in tensors]
+        memories = {id(memory): memory for memory in map(memory_of, tensors)}
 
         def uses_one(parameter: Tensor) -> bool:
             states = [optimizer.state.get(parameter, {}) for optimizer in self.optimizers]
             parts = [parameter, parameter.grad, *(x for state in states for x in state.values())]
             own = [memory_of(host.local(part)) for part in parts if isinstance(part, Tensor)]
-            return any(a is b for a in own for b in memories)
+            return any(id(memory) in memories for memory in own)
 
         return list(filter(uses_one, self.trainable))
 

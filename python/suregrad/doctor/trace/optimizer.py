@@ -2,6 +2,7 @@
 
 import enum
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,10 +28,15 @@ def learning_rate(group: Group) -> float | None:
     return None if rate is None else float(rate)
 
 
+def stated_peak(group: Group) -> float:
+    """The highest learning rate that a scheduler has noted in the group, or else 0."""
+    return max(float(group.get(key) or 0) for key in ("initial_lr", "max_lr"))
+
+
 def is_rate_low(group: Group) -> bool:
     """Whether the learning rate is 0 or under half its peak, as in a warm-up or late in a decay."""
     rate = learning_rate(group)
-    return rate is not None and (rate == 0 or rate < 0.5 * float(group.get("initial_lr", 0)))
+    return rate is not None and (rate == 0 or rate < 0.5 * stated_peak(group))
 
 
 def _nonzero_positions(gradient: Tensor) -> Array:
@@ -71,6 +77,17 @@ class WeightSample:
     def _read(self) -> Array:
         return host.take(host.local(self._parameter), self._positions)
 
+    def share_moved_by(self, change: Callable[[Array], Array]) -> float:
+        """The share that rounding would let move, if each changed by `change` of its gradient."""
+        assert self._parameter.grad is not None
+        gradient = self._parameter.grad
+        dense = host.local(gradient.to_dense() if gradient.is_sparse else gradient)
+        # Half the gap to the next smaller magnitude, which is the nearer neighbour.
+        _, exponents = np.frexp(np.nextafter(np.abs(self._before), 0))
+        half_gaps = np.ldexp(torch.finfo(self._parameter.dtype).eps, exponents - 2)
+        moves = change(host.take(dense, self._positions)) >= half_gaps * (self._before != 0)
+        return int(moves.sum()) / max(moves.size, 1)
+
     def movement(self) -> Movement:
         before, after = self._before, self._read()
         moved = after != before
@@ -92,6 +109,14 @@ class Update(enum.Enum):
     NOT_STEPPED = enum.auto()  # no optimizer ran on it
 
 
+class Forecast(NamedTuple):
+    """What an update will do at the peak learning rate, worked out during a warm-up."""
+
+    rate: float
+    share: float  # of the sampled elements, that it will move
+    is_certain: bool  # the peak is known, and the optimizer keeps nothing that rounding takes
+
+
 @dataclass
 class UpdateHistory:
     """One parameter's updates over all the traced steps."""
@@ -100,6 +125,11 @@ class UpdateHistory:
     rate: float | None = None  # the learning rate of that update
     moved: bool = False
     share_moved: float = 0.0  # the largest Movement.share of any step
+    forecast: Forecast | None = None  # the one that moves the most
+
+    def add_forecast(self, forecast: Forecast | None) -> None:
+        if forecast is not None and (self.forecast is None or forecast.share > self.forecast.share):
+            self.forecast = forecast
 
 
 class OptimizerRecord:
@@ -139,7 +169,7 @@ class OptimizerRecord:
                 history.update = Update.LOW_RATE if sample.rate_low else Update.STEPPED
                 history.rate = sample.rate
         self._samples = {}
-        self._awaiting_step -= groups.keys()
+        self._awaiting_step.difference_update(groups)
         self.overflows = 0
         self.steps[optimizer] += 1
 

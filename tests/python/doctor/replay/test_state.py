@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -117,3 +118,57 @@ def test_lazy_buffers():
         suregrad.diagnose(*classifier(mlp(nn.LazyBatchNorm1d(affine=False))))
     model, beside, x = mlp(), nn.LazyBatchNorm1d(affine=False), torch.randn(6, 8)
     assert suregrad.diagnose(model, lambda: beside(model(x)).pow(3).mean()).verified["operation"]
+
+
+GLOBAL_GENERATOR = np.random.default_rng(1)
+
+
+def test_generators_that_the_model_holds_or_the_step_reaches():
+    model, loss, optimizer = classifier(mlp())
+    model[1].noise, enclosed = np.random.default_rng(0), random.Random(2)
+    sampler = types.SimpleNamespace(parts={"old": np.random.RandomState(3)})
+    tensors, stateless = torch.Generator().manual_seed(4), random.SystemRandom()
+
+    def draw():
+        drawn = [model[1].noise.random(), GLOBAL_GENERATOR.random(), enclosed.gauss(0, 1)]
+        return [*drawn, sampler.parts["old"].randn(), torch.rand((), generator=tensors).item()]
+
+    def step():
+        draws.append(draw())
+        return loss() * (2 + stateless.random())
+
+    draws = []
+    assert suregrad.diagnose(model, step, optimizer).findings == []
+    assert draws[0] != draws[1]
+    assert draw() == draws[0]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_compressed_sparse_buffers():
+    model, loss, optimizer = classifier(mlp())
+    dense, blocks = torch.eye(4), {"bsr": [(2, 2)], "bsc": [(2, 2)], "csr": [], "csc": []}
+    for layout, block in blocks.items():
+        model.register_buffer(layout, getattr(dense, f"to_sparse_{layout}")(*block))
+
+    def step():
+        for buffer in model.buffers():
+            buffer.values().mul_(2)
+        model.csr.zero_()
+        return loss()
+
+    assert suregrad.diagnose(model, step, optimizer).ok
+    assert [torch.equal(x.to_dense(), dense) for x in model.buffers()] == [True] * 4
+
+
+def test_an_enclosing_autocast_block_keeps_no_cast_of_the_trained_weights():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+
+    def step():
+        torch.clear_autocast_cache()
+        return model(x).square().mean()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        before = model(x)
+        suregrad.diagnose(model, step, optimizer)
+        assert torch.equal(model(x), before)

@@ -3,6 +3,7 @@
 These rules serve both the review of traced steps and the Monitor.
 """
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -53,23 +54,65 @@ def idle_branches(
             if parameter.requires_grad:
                 members[path.partition(".")[0]].append(parameter)
         active = [any(map(has_gradient, member)) for member in members.values()]
+        if True not in active:
+            continue
+        first = active.index(True)
         for index, member in enumerate(members.values()):
-            if any(active) and not active[index]:
-                branch = IdleBranch(name, "expert" in name.lower(), not any(active[:index]))
+            if not active[index]:
+                branch = IdleBranch(name, "expert" in name.lower(), index < first)
                 found.update(dict.fromkeys(member, branch))
     return found
 
 
-def is_routed(branch: IdleBranch | None, trace: Trace) -> bool:
-    """Whether the branch is an expert: by its name, or because a module near it made a choice."""
-    if branch is None or branch.is_expert:
-        return branch is not None
-    near = list(ancestors(branch.container))[:2]
-    names = [
-        name for name in map(trace.inventory.name_of, trace.forward.routers) if name is not None
-    ]
-    outside = (name for name in names if not name.startswith(branch.container + "."))
-    return any(name in near or name.rpartition(".")[0] in near for name in outside)
+def routed(idle: dict[Tensor, IdleBranch], trace: Trace) -> set[Tensor]:
+    """The idle experts: by their name, or because a module near them made a choice."""
+    routers = defaultdict(list)  # by their own name, and by their parent's
+    for name in map(trace.inventory.name_of, trace.forward.routers):
+        for key in () if name is None else {name, name.rpartition(".")[0]}:
+            routers[key].append(name or "")
+
+    @functools.cache
+    def has_router(container: str) -> bool:
+        near = (name for key in list(ancestors(container))[:2] for name in routers[key])
+        return any(not name.startswith(container + ".") for name in near)
+
+    return {x for x, branch in idle.items() if branch.is_expert or has_router(branch.container)}
+
+
+def is_vector(parameter: Tensor) -> bool:
+    return parameter.numel() == max(parameter.shape, default=1)
+
+
+def lone_biases(inventory: Inventory, zero: Iterable[Tensor]) -> set[Tensor]:
+    """Among parameters with a gradient of zero, the biases whose layer's weight is not.
+
+    A bias cancels from a loss that compares two scores, and before a norm or a softmax.
+    """
+    names = {x: inventory.name_of(x) or "" for x in zero}
+    biases = {x for x, name in names.items() if "bias" in name and is_vector(x)}
+    dead_layers = {name.rpartition(".")[0] for x, name in names.items() if x not in biases}
+    return {x for x in biases if names[x].rpartition(".")[0] not in dead_layers}
+
+
+def stale_tensors(trace: Trace) -> list[Tensor]:
+    """Those that an optimizer holds, although they belong to no model and get no gradient."""
+    inventory, gradients = trace.inventory, trace.backward.gradients
+    unnamed = (x for x in inventory.optimized if x.requires_grad and inventory.name_of(x) is None)
+    return [x for x in unnamed if not gradients[x].present]
+
+
+def left_out(trace: Trace) -> set[Tensor]:
+    """The parameters of whole layers that no optimizer holds, while others train as they should.
+
+    That may be how they are frozen. It is not if an optimizer holds what they have replaced.
+    """
+    inventory, optimized = trace.inventory, trace.inventory.optimized
+    trains = any(trace.backward.gradients[x].nonzero for x in optimized & trace.backward.leaves)
+    if not trains or stale_tensors(trace):
+        return set()
+    held = {layer for name in inventory.names_of(optimized) for layer in ancestors(name)}
+    named = inventory.parameters.items()
+    return {x for name, x in named if name.rpartition(".")[0] not in held and x not in optimized}
 
 
 def is_optional(inventory: Inventory, parameter: Tensor, ran: set[nn.Module]) -> bool:

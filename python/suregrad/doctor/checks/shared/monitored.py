@@ -44,6 +44,12 @@ def largest(tensors: dict[Tensor, Tensor]) -> dict[Tensor, float]:
     return sizes
 
 
+def loss_scale(optimizer: Optimizer) -> float:
+    """The factor that a GradScaler has left in the gradients, for a fused optimizer to take out."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return float(scale) if isinstance(scale, Tensor) else 1.0
+
+
 def _over_shards(parameters: Any, sizes: dict[Tensor, float]) -> dict[Tensor, float]:
     """The largest on any rank, because one shard of a healthy gradient may be zero."""
     by_mesh = defaultdict(list)
@@ -63,7 +69,7 @@ class MonitoredStep:
     """The optimizer step that a Monitor is checking. One object serves for all of its steps."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, patience: int) -> None:
-        self._model, self.inventory = model, Inventory(model, [optimizer])
+        self.model, self.inventory = model, Inventory(model, [optimizer])
         self.patience = patience
         self.number = 0  # of this step, from 1
         self.checks = 0  # how many steps have been checked
@@ -86,7 +92,7 @@ class MonitoredStep:
     def finding(
         self, kind: str, parameters: Sequence[Tensor], what: str, fix: str, phase: str = BACKWARD
     ) -> Finding:
-        names = Inventory(self._model).names_of(parameters)  # the model may have gained layers
+        names = Inventory(self.model).names_of(parameters)  # the model may have gained layers
         message = f"At step {self.number}, {counted(len(parameters), 'parameter')} {what}"
         return Finding(kind, ERROR, message, fix, names, module=owner_of(names), phase=phase)
 
