@@ -107,6 +107,7 @@ def a_forward_before_the_optimizer():
 
 
 @needs_sharding
+@pytest.mark.sweep
 def test_an_optimizer_that_was_built_while_fsdp_was_gathered():
     on_ranks(2, a_forward_before_the_optimizer)
 

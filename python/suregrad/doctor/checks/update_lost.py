@@ -76,7 +76,10 @@ def _is_certain(forecast: Forecast | None) -> bool:
 def _at_peak(history: UpdateHistory) -> UpdateHistory:
     """The history as it will be once a warm-up is over."""
     forecast = history.forecast
-    if forecast is None or history.update != Update.LOW_RATE:
+    if forecast is None:
+        return history
+    moves_more = history.update == Update.STEPPED and forecast.share > history.share_moved
+    if not (moves_more or history.update == Update.LOW_RATE):
         return history
     share = max(history.share_moved, forecast.share)
     return UpdateHistory(Update.STEPPED, forecast.rate, history.moved or share > 0, share, forecast)

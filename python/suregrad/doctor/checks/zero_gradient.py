@@ -103,6 +103,8 @@ class ZeroGradient(Check):
         if root is not None and root.place.phase != OPTIMIZER:
             review.blame_root(zero, "a gradient of zeros")
             return
+        left_out = healthy.left_out(review.trace) if zero else set()
+        zero = [x for x in zero if x not in left_out]  # not_in_optimizer.py reports those
         cancels = grouped(zero, (_cancelling(review, zero) if moving else set()).__contains__)
         fix = "Nothing, if that is the case. Such a bias can be left out, with bias=False."
         review.add("zero_gradient", cancels[True], _CANCELS, fix, severity=WARNING)

@@ -7,8 +7,9 @@ evidence: that no code within reach calls `step()`, or that the gradients are th
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from suregrad._core import torch_private
 from suregrad.doctor import host, scan
-from suregrad.doctor.replay.reach import Reach
+from suregrad.doctor.replay.reach import Reach, is_installed
 from suregrad.doctor.report import BACKWARD
 from suregrad.doctor.trace.events import Listener, OperationCall
 from suregrad.doctor.trace.inventory import memory_of
@@ -26,6 +27,7 @@ from suregrad.doctor.trace.record import Trace
 # is best explained once the step has been seen, so this many passes are allowed to be lost.
 _MOST_DISCARDED = 32
 _CLEARING = "zero", "_foreach_zero", "fill"
+_STEPPERS = re.compile("opt|scaler|engine")
 
 
 class _Code(NamedTuple):
@@ -38,12 +40,14 @@ class _Code(NamedTuple):
 
 def _calls_step(code: CodeType) -> bool:
     pairs = itertools.pairwise(dis.get_instructions(code)) if "step" in code.co_names else ()
-    return any(
-        each.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        and each.argval == "step"
-        and "sched" not in str(owner.argval).lower()
+    owners = [
+        str(owner.argval).lower()
         for owner, each in pairs
-    )
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval == "step"
+    ]
+    if is_installed(code.co_filename):  # there `step` is mostly that of a range or a slice
+        return any(map(_STEPPERS.search, owners))
+    return any("sched" not in owner for owner in owners)
 
 
 def _counts(code: CodeType) -> bool:
@@ -94,11 +98,13 @@ class AwaitedStep(Listener):
     @functools.cached_property
     def _code(self) -> _Code:
         reach, reads_gradients = Reach(self._roots(), libraries=True), False
-        for code in reach:
-            if type(code) is CodeType:
-                if _calls_step(code):
-                    return _Code(True, _counts(code), True)
-                reads_gradients |= "grad" in code.co_names
+        for found in reach:
+            if type(found) is MethodType and getattr(found, "__name__", "") == "step":
+                return _Code(True, True, True)
+            if type(found) is CodeType:
+                if _calls_step(found):
+                    return _Code(True, _counts(found), True)
+                reads_gradients |= "grad" in found.co_names and not is_installed(found.co_filename)
         return _Code(not reach.is_complete, True, reads_gradients)
 
     def is_in_vain(self, trace: Trace, has_seen_all_code: bool = False) -> bool:

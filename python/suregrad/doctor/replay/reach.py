@@ -28,12 +28,16 @@ _FOUNDATIONS = tuple(
 _IMPLICIT = "__init__", "__call__", "__iter__", "__next__", "__getitem__", "__enter__", "__exit__"
 
 
+def is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path
+
+
 @functools.cache
 def _is_read(path: str, libraries: bool) -> bool:
     """The code of Python, torch, NumPy and suregrad is never read, and the user's own always."""
     if path.startswith(_FOUNDATIONS):
         return False
-    if "site-packages" in path or "dist-packages" in path:
+    if is_installed(path):
         return libraries
     return not path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
 
@@ -61,11 +65,11 @@ class Reach:
         self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # attributes, by their name
         self.is_complete = False  # the search has ended, and not because it was cut short
         for root in roots:
-            if type(root) is FrameType:
+            if type(root) is not FrameType:
+                self._add([root])
+            elif _is_read(root.f_code.co_filename, libraries):
                 self._add_code(root.f_code, root.f_globals)
                 self._add(list(root.f_locals.values()) if root.f_code.co_name != "<module>" else [])
-            else:
-                self._add([root])
 
     def __iter__(self) -> Iterator[Any]:
         for _ in range(len(self._waiting) + _MOST_OBJECTS):

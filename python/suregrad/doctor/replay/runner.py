@@ -56,7 +56,8 @@ class StepRunner(Listener):
 
     def roots(self) -> list[Any]:
         """Where a search for the code and the objects of the step begins."""
-        return [self._step, *self.model.modules()]
+        hooks = map(torch_private.tensor_hooks, self.model.parameters())
+        return [self._step, *self.model.modules(), *hooks]
 
     def _reshard(self) -> None:
         for unit in self.units:

@@ -60,8 +60,7 @@ def _outermost(module: nn.Module) -> nn.Module:
 def _script_frames() -> list[FrameType]:
     """The frames on the stack, from here out to the script's own."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = itertools.takewhile(lambda x: x.f_code is not run_script.__code__, frames)
-    return [x for x in inside if not x.f_globals.get("__name__", "").startswith("suregrad.")]
+    return list(itertools.takewhile(lambda x: x.f_code is not run_script.__code__, frames))
 
 
 class _ScriptRun(Listener):

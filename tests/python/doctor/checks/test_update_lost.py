@@ -67,7 +67,8 @@ def test_a_warm_up_is_judged_at_its_peak(way, arguments, expected):
     assert sorted(set(found_by(way, warming_up, *arguments))) == expected
 
 
-@pytest.mark.parametrize("fails", [True, pytest.param(False, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("fails", [True, False])
 def test_a_warm_up_in_the_trainer(tmp_path, fails):
     model = (causal_lm(num_hidden_layers=1) if fails else with_lora(causal_lm())).bfloat16()
     for parameter in model.parameters() if fails else ():

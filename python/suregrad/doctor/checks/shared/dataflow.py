@@ -72,7 +72,8 @@ class Dataflow:
         for result in results:
             self._made_by[memory_of(result)] = number
             self._weights.pop(memory_of(result), None)
-        if not is_float:
+        # tolist() reads the memory directly, so only the line of source can show it.
+        if not is_float or any("tolist" in places.source_text(x) for x in call.place.lines):
             self._escapes.add(number)
 
     @functools.cached_property

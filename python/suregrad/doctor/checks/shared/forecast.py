@@ -12,7 +12,13 @@ from torch.optim import Optimizer, lr_scheduler
 from suregrad.doctor.host import Array
 from suregrad.doctor.replay.state import live_instances
 from suregrad.doctor.trace.inventory import Group
-from suregrad.doctor.trace.optimizer import Forecast, WeightSample, is_rate_low, stated_peak
+from suregrad.doctor.trace.optimizer import (
+    Forecast,
+    WeightSample,
+    is_rate_low,
+    learning_rate,
+    stated_peak,
+)
 
 # The steps at which a schedule is read: the first hundred, and then every 5% up to a million.
 _STEPS = [*range(100), *(int(100 * 1.05**power) for power in range(190))]
@@ -65,7 +71,11 @@ class Forecaster:
 
     def applies(self, optimizer: Optimizer, parameter: Tensor, group: Group) -> bool:
         """Whether the weights have 16 bits, the rate is low, and the update's size can be told."""
-        if parameter.element_size() != 2 or not is_rate_low(group):
+        if parameter.element_size() != 2:
+            return False
+        # A schedule may also rise far above the rate that is noted in the group.
+        peak = self._scheduled_peak(optimizer, group) if "initial_lr" in group else 0.0
+        if not (is_rate_low(group) or (learning_rate(group) or 0.0) < peak / 2):
             return False
         is_sgd = isinstance(optimizer, torch.optim.SGD) and parameter not in self._has_been_zero
         return (is_sgd or "betas" in group) and self._rate(optimizer, group) > 0
