@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-_MOST_TRIES = 100
+_MOST_TRIES = 100  # so that an action which is always interrupted cannot hang the process
 
 
 @contextlib.contextmanager
@@ -26,12 +26,16 @@ def _postponed(must_wait: Callable[[], bool]) -> Iterator[None]:
         else:
             handler(number, frame)
 
+    def uninstall() -> None:
+        if signal.getsignal(signal.SIGINT) is on_signal:
+            signal.signal(signal.SIGINT, handler)
+
     try:
         signal.signal(signal.SIGINT, on_signal)
         yield
+        uninstall()
     finally:
-        if signal.getsignal(signal.SIGINT) is on_signal:
-            signal.signal(signal.SIGINT, handler)
+        uninstall()  # again, because a Ctrl-C may have come during the first
         if waiting:
             handler(signal.SIGINT, waiting[0])
 
@@ -41,7 +45,8 @@ def held() -> contextlib.AbstractContextManager[None]:
     return _postponed(lambda: True)
 
 
-def one_at_a_time() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
     """Ctrl-C acts at once, but a second one does not cut short the clean-up after the first."""
     earlier = sys.exc_info()[1]
 
@@ -49,7 +54,17 @@ def one_at_a_time() -> contextlib.AbstractContextManager[None]:
         error = sys.exc_info()[1]
         return isinstance(error, KeyboardInterrupt) and error is not earlier
 
-    return _postponed(is_cleaning_up)
+    try:
+        with _postponed(is_cleaning_up):
+            yield
+    except Exception as error:
+        # torch fails to leave a dispatch mode if it was interrupted while it had set that aside.
+        cause = error.__context__
+        while isinstance(cause, Exception):
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt) and cause is not earlier:
+            raise cause from None
+        raise
 
 
 def complete(action: Callable[[], None]) -> None:

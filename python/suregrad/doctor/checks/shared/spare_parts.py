@@ -1,20 +1,21 @@
 """Parts of a model that sound training leaves without a gradient."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from suregrad.doctor.trace.inventory import Inventory, ancestors
 
 _STACKS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_Structure = tuple[type, tuple[tuple[str, Size], ...]]  # a class, and its parameters by name
 
 
 def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _structure(module: nn.Module) -> Hashable:
+def _structure(module: nn.Module) -> _Structure:
     return type(module), tuple((name, x.shape) for name, x in module.named_parameters())
 
 
@@ -56,9 +57,9 @@ class SpareParts:
         return bool(name) and holder not in ran and self.is_last(parameter)
 
     @functools.cached_property
-    def _copies(self) -> set[tuple[str, Hashable]]:
+    def _copies(self) -> set[tuple[str, _Structure]]:
         """The structure of the like layers in each stack that learns, with each module above."""
-        found: set[tuple[str, Hashable]] = set()
+        found: set[tuple[str, _Structure]] = set()
         for name, stack in self._inventory.modules.items():
             is_stack = isinstance(stack, _STACKS) and name in self._last
             if is_stack and len(structures := set(map(_structure, stack.children()))) == 1:
