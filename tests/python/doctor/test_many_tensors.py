@@ -66,7 +66,9 @@ def assert_linear(lines, work, size):
     assert 0 < counts[3] - counts[2] < 1.05 * (counts[2] - counts[1]), counts
 
 
-@pytest.mark.parametrize("case", ["healthy", "idle", "unmoved"])
+@pytest.mark.parametrize(
+    "case", ["healthy", "idle", pytest.param("unmoved", marks=pytest.mark.sweep)]
+)
 def test_a_monitor(lines, case):
     def work(count):
         setup = many(count, case)

@@ -147,7 +147,7 @@ class _Postings:
         keys = {
             x: _replica_key(x, self._replicas) for x in sizes if not self._replicas.is_flattened(x)
         }
-        by_key = defaultdict(list)
+        by_key: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
         for parameter, key in keys.items():
             by_key[key] += [parameter] if key is not None and sizes[parameter] else []
         found = []

@@ -66,7 +66,7 @@ def bert(case):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("case", ["dropped", "never called"])
+@pytest.mark.parametrize("case", ["dropped", pytest.param("never called", marks=pytest.mark.sweep)])
 def test_the_pooler_of_bert(way, case):
     assert found_by(way, bert, case) == [("no_gradient", "warning")]
 

@@ -43,7 +43,7 @@ def _peak(scheduler: Any, index: int, group: Group) -> float:
 
 def _is_torchs_own(optimizer: Optimizer) -> bool:
     """Any other may have master weights, Kahan summation or stochastic rounding."""
-    return inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
+    return str(inspect.unwrap(type(optimizer).step).__module__).startswith("torch.optim.")
 
 
 class Forecaster:
