@@ -1,6 +1,7 @@
 """Whatever goes wrong on one rank alone, `diagnose` and `Monitor` tell every rank."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -205,3 +206,61 @@ def test_under_fsdp1():
 @pytest.mark.sweep
 def test_on_groups_other_than_the_default():
     on_ranks(4, every_fault, "hsdp", "ddp on its own group", seconds=240)
+
+
+def batches_of_ranks(engine, is_same):
+    model, call = wrapped(engine)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss(number):
+        tokens, labels = batch(number)
+        rows = (tokens, labels) if is_same else own_rows(tokens, labels)
+        return loss_of(model, call, *rows)
+
+    report = suregrad.diagnose(model, lambda: loss(0), optimizer)
+    assert [x.kind for x in report.findings] == ["suspect_setup"] * is_same, str(report)
+    assert report.verified["gradient slope"] == report.verified["parameter"], str(report)
+    with suregrad.Monitor(model, optimizer), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", suregrad.TrainingWarning)
+        for number in range(1, 4):
+            optimizer.zero_grad()
+            loss(number).backward()
+            optimizer.step()
+    assert sum("Every rank got the same batch" in str(x.message) for x in caught) == is_same
+
+
+def both_kinds_of_batches(engine):
+    for is_same in (False, True):
+        batches_of_ranks(engine, is_same)
+
+
+@pytest.mark.parametrize(
+    "engine", ["ddp", pytest.param("fsdp2", marks=[needs_sharding, pytest.mark.sweep])]
+)
+def test_ranks_that_all_get_the_same_batch(engine):
+    on_ranks(2, both_kinds_of_batches, engine)
+
+
+def wrong_gradient_under(engine):
+    model, call = wrapped(engine)
+
+    def negate(module, inputs, output):
+        output.register_hook(lambda gradient: -gradient)
+
+    model.layers[0].register_forward_hook(negate)
+    report = suregrad.diagnose(model, lambda: loss_of(model, call, *own_rows(*batch(0))), steps=1)
+    if engine == "fsdp1":
+        assert any("slope was not measured" in line for line in report.unchecked), str(report)
+        assert not any("itself failed" in line for line in report.unchecked), str(report)
+    else:
+        (finding,) = report.findings
+        assert finding.kind == "wrong_gradient"
+        assert "layers.0.up.weight" in finding.parameters
+        assert "layers.1.up.weight" not in finding.parameters
+
+
+@needs_sharding
+@pytest.mark.sweep
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "fsdp1"])
+def test_each_rank_measures_the_slope_of_its_own_loss(engine):
+    on_ranks(2, wrong_gradient_under, engine)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from suregrad._core import torch_private
 from suregrad._core.text import counted
+from suregrad.distributed import fsdp
 from suregrad.doctor import scan
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings
@@ -109,7 +110,7 @@ class WrongGradient(Check):
         if not all(scan.scan(x).finite for x in backward.gradients.values()):
             return  # a GradScaler will try again
         self._tests[backward.kind] += 1
-        uses = _first_uses(backward)
+        cut = set()
         for entry in backward.entries:
             behind, why = entry.unrecorded, "their gradient passes through code that is not seen"
             function = entry.name if entry.is_function else entry.place.function
@@ -119,14 +120,17 @@ class WrongGradient(Check):
                 behind = list(tape.leaves_of([*tape.ancestors(entry.refs), entry]))
                 why = f"{function or entry.op} may not be meant to give the slope"
             for leaf in behind:
-                uses.pop(leaf, None)
-                self._unchecked[leaf] = why
+                cut.add(fsdp.sharded_parameter(leaf))
+                self._unchecked[fsdp.sharded_parameter(leaf)] = why
+        uses = {
+            x: y for x, y in _first_uses(backward).items() if fsdp.sharded_parameter(x) not in cut
+        }
         try:
             if any(not scan.scan(backward.gradients[x]).all_zero for x in uses):
                 self._test(trace, backward, uses)
-                self._verified.update(uses)
+                self._verified.update(map(fsdp.sharded_parameter, uses))
         except Unverifiable as reason:
-            self._unchecked.update(dict.fromkeys(uses, str(reason)))
+            self._unchecked.update(dict.fromkeys(map(fsdp.sharded_parameter, uses), str(reason)))
 
     def _test(self, trace: Trace, backward: BackwardPass, uses: dict[Tensor, Entry]) -> None:
         test, (tolerance, certain) = SlopeTest(backward, uses, trace.progress), _tolerances(trace)
@@ -182,6 +186,7 @@ def _finding(
     certain: bool,
 ) -> Finding:
     inventory, last = trace.inventory, uses[wrong[-1]]
+    wrong = list(map(fsdp.sharded_parameter, wrong))
     names = inventory.names_of(wrong)
     message = (
         f"{counted(len(wrong), 'parameter')}: the gradient is not the slope of the loss. When they "

@@ -13,7 +13,7 @@ from suregrad._core.text import first_line
 from suregrad.doctor import host, scan
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.replay.finite_differences import Disagreement, SlopeTest
-from suregrad.doctor.replay.state import RandomState
+from suregrad.doctor.trace.randomness import RandomState
 from suregrad.doctor.trace.reproducer import Script
 
 _LARGEST_INPUT = 1 << 27

@@ -15,7 +15,7 @@ from suregrad.doctor.reference.operations import flat_results
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.trace import tape
 from suregrad.doctor.trace.randomness import RandomState
-from suregrad.doctor.trace.tape import Entry, Layout, Ref, Slot
+from suregrad.doctor.trace.tape import Entry, Kept, Layout, Ref, Slot
 
 # Other libraries' kernels may read a tensor's memory without looking at its dtype.
 _TAKE_ANY_DTYPE = ("aten", "prims", "suregrad")
@@ -29,6 +29,15 @@ def _flat(tensor: Tensor, slot: Slot) -> Tensor:
 
 def _size(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def values_of(kept: Kept) -> Tensor:
+    tensor = kept.tensor
+    if tensor.layout == torch.strided and not tensor.is_nested and storage.missing_bytes(tensor):
+        raise Unverifiable("the weights are freed after use, as by FSDP1, or by FSDP2 above 4 GiB")
+    if kept.overwritten_at is not None:
+        raise Unverifiable("a weight changed between forward and the end of backward")
+    return tensor
 
 
 class Playback:
@@ -72,12 +81,9 @@ class Playback:
         if ref.writer is not None and not ref.is_stopped:
             return self.view(ref.slot, ref.layout)
         assert ref.kept is not None
-        kept = ref.kept.tensor
-        if ref.kept.overwritten_at is not None:
-            raise Unverifiable("a weight changed between forward and the end of backward")
-        if kept.layout == torch.strided and not kept.is_nested and storage.missing_bytes(kept):
-            raise Unverifiable("the weights are freed after use, as under FSDP")
+        kept = values_of(ref.kept)
         dtype, layout = self._wide(kept.dtype), ref.layout
+        kept = kept if ref.kept.device is None else kept.to(ref.kept.device)
         if ref.leaf is not None:
             if dtype != kept.dtype or is_function:
                 kept = kept.new_empty_strided(kept.shape, kept.stride(), dtype=dtype).copy_(kept)

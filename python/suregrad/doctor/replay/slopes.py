@@ -18,7 +18,7 @@ from suregrad.doctor import host, scan
 from suregrad.doctor.host import Array
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference.rules import Unverifiable
-from suregrad.doctor.replay.playback import Playback
+from suregrad.doctor.replay.playback import Playback, values_of
 from suregrad.doctor.trace import passes
 from suregrad.doctor.trace.tape import BackwardPass, Entry, Ref
 
@@ -87,7 +87,8 @@ class SlopeTest:
         self._generator = np.random.default_rng(0)
         self.playbacks = 0
         # How far each leaf moves, and how much that would change the loss along its gradient.
-        self._sizes = {x: _size(x) for x in leaves}
+        kept = {ref.leaf: ref.kept for x in backward.entries for ref in x.refs if ref.kept}
+        self._sizes = {x: _size(values_of(kept[x])) for x in leaves}
         self.effects = {x: self._sizes[x] * scan.scan(backward.gradients[x]).norm for x in leaves}
         # A few large gradients must not drown the others. Small ones may be only rounding noise.
         typical = float(np.median([x for x in self.effects.values() if x] or [0.0]))

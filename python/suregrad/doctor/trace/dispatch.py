@@ -33,7 +33,7 @@ class OperationTracer(torch_private.DispatchMode):
         self.wants: Callable[[Place], bool] = lambda place: True
         self.on_overflow: Callable[[], None] = lambda: None
         self._parameters_read: set[Tensor] = set()
-        self._model_kwargs: object = None
+        self._model_call: ModelCall | None = None
         self._process = os.getpid()  # a forked data loader inherits the mode, but is not traced
 
     def __torch_dispatch__(
@@ -65,17 +65,19 @@ class OperationTracer(torch_private.DispatchMode):
             return operation(*args, **given.kwargs)
         return self._run_kernel(call)
 
-    def _note_model_call(self, first: OperationCall) -> None:
-        running = self.trace.locator.outermost_call
-        if running is None or running["kwargs"] is self._model_kwargs:
+    def _note_model_call(self, operation: OperationCall) -> None:
+        """A forward may begin with gradients off, as FSDP's does. Then it is announced twice."""
+        running, known = self.trace.locator.outermost_call, self._model_call
+        if running is None:
             return
-        self._model_kwargs = running["kwargs"]  # each call has a dict of its own
+        is_known = known is not None and known.kwargs is running["kwargs"]  # a dict for each call
+        if known and is_known and known.grad_enabled >= operation.grad_enabled:
+            return
         given = running["args"], running["kwargs"]
-        grad_enabled = first.grad_enabled or first.place.function is not None
-        grad_enabled |= torch_private.in_function_forward()
         with torch_private.unobserved():
             tensors, caller = list(tensors_among(given)), places.model_caller()
-            call = ModelCall(running["self"], *given, tensors, caller, grad_enabled)
+            call = ModelCall(running["self"], *given, tensors, caller, operation.grad_enabled)
+            self._model_call = call
             for listener in self.listeners:
                 listener.on_model_call(self.trace, call)
 
@@ -133,10 +135,11 @@ class OperationTracer(torch_private.DispatchMode):
         elif about.name == "copy":
             inputs = inputs[1:]
         own_inputs = _foreach_inputs(call) if about.per_tensor else {}
+        in_place = set(map(id, written))
         for key, output in outputs.items():
             read = own_inputs.get(key, inputs)
             producer = Producer(read, lambda: call.site, given.args, call.is_wrong)
-            self.trace.provenance.mark(producer, output, any(output is x for x in written))
+            self.trace.provenance.mark(producer, output, key in in_place)
 
 
 def _foreach_inputs(call: OperationCall) -> dict[int, list[Tensor]]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,10 +17,8 @@ from suregrad.doctor.report import BACKWARD, FORWARD
 from suregrad.doctor.trace import places, tape
 from suregrad.doctor.trace.events import Listener, OperationCall
 from suregrad.doctor.trace.record import Trace
-from suregrad.doctor.trace.tape import BackwardPass, ModelCall
+from suregrad.doctor.trace.tape import BackwardPass
 from suregrad.doctor.trace.taping import Taping
-
-_MOST_CALLS = 16
 
 
 def _listed(value: Any, length: int = 1) -> list[Any]:
@@ -49,7 +46,6 @@ class PassTracer(Listener):
     def __init__(self, trace: Trace, taping: Taping, listeners: Sequence[Listener]) -> None:
         self._trace, self._taping, self._listeners = trace, taping, listeners
         self._running: BackwardPass | None = None
-        self._calls: deque[ModelCall] = deque(maxlen=_MOST_CALLS)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -62,10 +58,6 @@ class PassTracer(Listener):
             yield
 
     # ---- Backward passes -------------------------------------------------------------------------
-
-    def on_model_call(self, trace: Trace, call: ModelCall) -> None:
-        if call.grad_enabled:
-            self._calls.append(call)
 
     def _backward(
         self,
@@ -95,6 +87,7 @@ class PassTracer(Listener):
         with torch_private.unobserved():
             for listener in self._listeners:
                 listener.after_pass(self._trace, backward)
+        self._taping.ledger.gathered.clear()
         for entry in () if retain_graph or create_graph else backward.entries:
             # Autocast keeps its casts of the weights for later passes, and so must the tape.
             if not (entry.name == "_to_copy" and entry.refs[0].writer is None):
@@ -106,8 +99,7 @@ class PassTracer(Listener):
         with torch_private.unobserved():
             refs = [self._taping.loss(loss, place) for loss in losses]
             value = total(losses, seeds)
-            backward = BackwardPass(refs, seeds, place, tape.ancestors(refs), value, [*self._calls])
-            self._calls.clear()
+            backward = BackwardPass(refs, seeds, place, tape.ancestors(refs), value)
             for listener in self._listeners:
                 listener.before_pass(self._trace, backward)
         return backward
@@ -135,6 +127,6 @@ class PassTracer(Listener):
         place = self._trace.locator.here()
         with torch_private.unobserved():
             is_float = host.is_readable(tensor) and tensor.is_floating_point()
-            if is_float and place.phase == FORWARD and self._taping.is_from_weights(tensor):
+            if is_float and place.phase == FORWARD and self._taping.ledger.is_from_weights(tensor):
                 for listener in self._listeners:
                     listener.on_export(tensor, place)

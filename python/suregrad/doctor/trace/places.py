@@ -31,6 +31,7 @@ _HIDDEN_FOLDERS = tuple(
     folder + os.sep for folder in (os.path.dirname(torch.__file__), str(Path(__file__).parents[2]))
 )
 _MOST_TENSORS = 6
+_MODE = "__torch_dispatch__"  # the method of a dispatch mode
 _LIBRARY_FUNCTION = "GeneratedBackwardFor_"  # how torch.library names its Functions
 
 Line = tuple[str, int]  # a file's path and a line number
@@ -111,7 +112,7 @@ def users_line(since: FrameType) -> Line | None:
     """The innermost running line outside torch and suregrad, if it was called from that frame."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not since:
-        if _role(frame.f_code) in (_OWN, _LIBRARY):
+        if _role(frame.f_code) in (_OWN, _LIBRARY) and frame.f_code.co_name != _MODE:
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
@@ -123,7 +124,7 @@ def running_hook() -> Place | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not torch_private.ENGINE_CALL:
         is_users = _role(frame.f_code) in (_OWN, _LIBRARY)
-        is_mode = is_users and frame.f_code.co_name == "__torch_dispatch__"
+        is_mode = is_users and frame.f_code.co_name == _MODE
         if is_mode or frame.f_code is torch_private.FUNCTION_BACKWARD:
             return None
         lines += [(frame.f_code.co_filename, frame.f_lineno)] * is_users

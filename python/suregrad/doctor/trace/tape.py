@@ -48,6 +48,7 @@ class Kept:
 
     tensor: Tensor
     is_weight: bool = False  # too large to copy, so it is marked instead
+    device: torch.device | None = None  # where it belongs, if it is held on the host
     overwritten_at: int | None = None  # the number of the next entry, when that happened
 
 
@@ -93,6 +94,7 @@ class Entry:
     args: list[Any]  # with a Ref for each tensor
     kwargs: dict[str, Any]
     results: list[Ref | None] = field(default_factory=list)  # None for all but new float tensors
+    call: "ModelCall | None" = None  # during which it ran
     has_gradient: bool = False  # autograd recorded it
     from_weights: bool = False  # it depends on trained weights, if only through stopped results
     is_function: bool = False
@@ -121,7 +123,8 @@ class Entry:
 
     def release(self) -> None:
         """Lets go of what it kept, as autograd frees its saved tensors."""
-        self.args, self.kwargs, self.choice, self.is_released = [], {}, None, True
+        self.args, self.kwargs, self.is_released = [], {}, True
+        self.choice = self.call = None
 
 
 def ancestors(refs: Iterable[Ref], past: Callable[[Entry], bool] = bool) -> list[Entry]:
@@ -164,12 +167,16 @@ class BackwardPass:
     place: Place  # of the call
     entries: list[Entry]
     value: float  # the sum of the losses, each times its seed
-    calls: list[ModelCall]  # those with gradients on, since the pass before
     # What this pass added to each leaf's `.grad`, on the host. Filled if a check has asked for it.
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
     wants_gradients: bool = False
     hook: Place | None = None  # of the user's code that ran during it, outside custom Functions
     shared: dict[Any, Any] = field(default_factory=dict)  # what several checks derive from it
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        """Those that the losses come from."""
+        return list(dict.fromkeys(x.call for x in self.entries if x.call is not None))
 
     @functools.cached_property
     def kind(self) -> Hashable:
