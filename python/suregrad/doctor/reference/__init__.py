@@ -5,5 +5,8 @@
 2. If the tensors are large, `sampling.py` chooses some of their rows and columns.
 3. The formula runs on `Value`s (`values.py`): float64 arrays that carry an error bound through
    every step, so that it gives the right result and its tolerance at once.
-4. `check.py` compares the kernel's result with that, and its shape and dtype with `meta.py`'s.
+4. `comparison.py` judges the kernel's result by that. A long sum in a narrow dtype may get a second
+   look (`running_sums.py`).
+
+`check.py` leads a call through these steps, and compares its shape and dtype with `meta.py`'s.
 """

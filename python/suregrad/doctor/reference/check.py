@@ -5,8 +5,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,42 +14,18 @@ from torch import Tensor
 from suregrad._core import torch_private
 from suregrad._core.text import first_line
 from suregrad.doctor import host
-from suregrad.doctor.reference import decomposition, meta, operations, sampling, values
+from suregrad.doctor.reference import blas, decomposition, meta, operations, sampling, values
+from suregrad.doctor.reference.comparison import Expected, Mismatch, Verdict, compare
 from suregrad.doctor.reference.rules import Arguments, Rule, Unverifiable, elementwise, written
-from suregrad.doctor.reference.sampling import Key, Sample, Split, TensorAxes
+from suregrad.doctor.reference.sampling import Budget, Key, Sample, Split, TensorAxes
 from suregrad.doctor.reference.values import Stored, Value
 
-# Elements read for the first call with given shapes and strides, and for each later one.
-_FIRST_BUDGET, _LATER_BUDGET = 1 << 20, 1 << 16
+# Elements read for the first call with given shapes and strides, and for later ones.
+_FIRST_BUDGET, _LATER_BUDGET, _LEAST_BUDGET = 1 << 20, 1 << 16, 1 << 13
 _LARGEST_PIECE = 1 << 24
 _EVERY_RESULT = range(-8, 16)
 
-
-@dataclass(frozen=True)
-class Mismatch:
-    """`description` completes "The operation ...". `tensors` are the arguments involved."""
-
-    description: str
-    tensors: Sequence[Tensor] = ()
-    # What the reproducer tests: result number, position, and the value with its tolerance.
-    witness: tuple[int, list[int], float, float] | None = None
-    expected_kind: tuple[str, list[int]] | None = None  # or else the dtype and shape
-    item: int | None = None  # of a foreach operation's lists
-
-
-@dataclass
-class Verdict:
-    compared: int = 0  # elements for which the formula gives a value and a finite tolerance
-    undetermined: int = 0  # elements for which any result is acceptable, as after an overflow
-    mismatch: Mismatch | None = None
-    unverifiable: str = ""
-
-
-class _Expected(NamedTuple):
-    number: int
-    dims: TensorAxes
-    sample: Sample
-    value: Value
+__all__ = ["Checker", "Mismatch", "Verdict"]
 
 
 def _precision(rule: Rule, tensors: Sequence[Tensor]) -> values.Precision:
@@ -63,68 +38,13 @@ def _precision(rule: Rule, tensors: Sequence[Tensor]) -> values.Precision:
     return chosen
 
 
-def _disagreement(actual: host.Array, expected: Value, dtype: torch.dtype) -> tuple[Any, Any]:
-    """Two masks: the elements that are wrong, and those that the formula can judge at all."""
-    value, error = expected.value, expected.error
-    if not dtype.is_floating_point:
-        certain = np.asarray(error == 0) & np.isfinite(value)
-        return certain & (actual != value.astype(host.numpy_type(dtype))), certain
-    certain = np.isfinite(error) & ~np.isnan(value)
-    wrong = certain & ~(np.abs(actual - value) <= error) & (actual != value)
-    if wrong.any():
-        wrong &= ~(np.isinf(actual) & (np.abs(value) + error >= values.PRECISIONS[dtype].limit))
-    return wrong, certain
-
-
-def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[Any, ...]) -> str:
-    share = f"{int(wrong.sum()):,} of {wrong.size:,} values compared"
-    if not actual.any():
-        return f"gave only zeros, wrong in {share}"
-    if not np.isfinite(actual[at]):
-        return f"gave {'NaN' if np.isnan(actual[at]) else 'Inf'} for {share}"
-    ratios = actual[wrong] / expected.value[wrong].astype(float)
-    alike = ratios.size > 3 and np.isfinite(ratios).all()
-    if alike and ratios.std() < min(0.01 * abs(ratios.mean()), 0.5 * abs(ratios.mean() - 1)):
-        return f"gave {ratios.mean():.4g} times the right result in {share}"
-    return f"was wrong in {share}"
-
-
-def _compare(expected: _Expected, result: Tensor, stored: host.Array, verdict: Verdict) -> None:
-    actual = host.widen(sampling.select(stored, expected.dims, expected.sample), result.dtype)
-    value = expected.value
-    if value.ndim and value.shape != actual.shape:
-        if value.value.size != actual.size:
-            raise Unverifiable(f"its reference has shape {value.shape} for {actual.shape}")
-        value = value.reshape(*actual.shape)
-    value = value.broadcast_to(actual.shape)
-    wrong, certain = _disagreement(actual, value, result.dtype)
-    compared = int(np.count_nonzero(np.broadcast_to(certain, actual.shape)))
-    verdict.compared += compared
-    verdict.undetermined += actual.size - compared
-    if not wrong.any():
-        return
-    gaps = np.nan_to_num(np.abs(actual.astype(float) - value.value), nan=np.inf)
-    at = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), actual.shape)
-    whole = sampling.position_in_whole(at, result.shape, expected.dims, expected.sample)
-    right, tolerance = float(value.value[at]), float(value.errors[at])
-    name = f"argument {written(expected.number)}" if expected.number < 0 else "result"
-    name += f" {expected.number}" if expected.number > 0 else ""
-    description = (
-        f"{_describe(actual, value, np.asarray(wrong), at)}: {name}{whole or ''} is "
-        f"{float(actual[at]):.6g}, where float64 gives {right:.6g} (tolerance {tolerance:.1g})"
-    )
-    witness = expected.number, whole, right, tolerance
-    verdict.mismatch = Mismatch(description, witness=witness)
-
-
 class _Call:
     """What one formula checks: a whole call, or one item of a foreach operation's lists."""
 
-    def __init__(self, rule: Rule, given: Arguments, budget: int, verdict: Verdict) -> None:
+    def __init__(self, rule: Rule, given: Arguments, budget: Budget, verdict: Verdict) -> None:
         self.rule, self.given = rule, given
-        self._budget, self._verdict = budget * rule.speed, verdict
-        # Computed before the operation runs, if that will overwrite its arguments.
-        self.expected_before: list[_Expected] | None = None
+        self._budget, self._verdict = budget.times(rule.speed), verdict
+        self._expected_before: list[Expected] | None = None
 
     def _splits(self, results: Sequence[Any]) -> Sequence[Split]:
         if self.rule.fills:
@@ -133,16 +53,16 @@ class _Call:
         splits = self.rule.splits(self.given) if self.rule.splits else ()
         return splits or [Split({}, dict.fromkeys(_EVERY_RESULT, ()))]
 
-    def _cost(self, split: Split, results: Sequence[Any]) -> sampling.Cost:
+    def _shapes(self, split: Split, results: Sequence[Any]) -> sampling.Shapes:
         barely_read = *self.rule.barely_read, *split.barely_read
         read = [(key, x) for key, x in self.given.tensors() if key not in barely_read]
         shapes = [(x.shape, split.arguments.get(key, ())) for key, x in read]
         for number, result in enumerate(results):
             if isinstance(result, Tensor) and number in split.results:
                 shapes.append((result.shape, split.results[number]))
-        return sampling.Cost(split, shapes)
+        return shapes
 
-    def expect(self, results: Sequence[Any], generator: np.random.Generator) -> Iterator[_Expected]:
+    def expect(self, results: Sequence[Any], generator: np.random.Generator) -> Iterator[Expected]:
         tensors = [x for _, x in self.given.tensors()]
         tensors += [x for x in results if isinstance(x, Tensor)]
         for tensor in tensors:
@@ -150,15 +70,22 @@ class _Call:
                 raise Unverifiable(f"it has a tensor that cannot be read ({_kind(tensor)})")
         precision, fetch = _precision(self.rule, tensors), _Fetcher()
         for split in self._splits(results):
-            cost = self._cost(split, results)
-            for sample in sampling.samples(cost, self._budget, generator):
-                size = cost.of({axis: len(at) for axis, at in sample.items()})
+            shapes = self._shapes(split, results)
+            for sample, size in sampling.samples(split, shapes, self._budget, generator):
                 if size > _LARGEST_PIECE and not split.bounded:
                     raise Unverifiable("it is too large to check whole, and cannot be sampled")
-                with values.working_in(precision):
+                with values.working_in(precision), blas.with_few_threads(split.bounded):
                     found = self._evaluate(split, sample, fetch, results)
                 for number in found.keys() & split.results.keys():
-                    yield _Expected(number, split.results[number], sample, found[number])
+                    yield Expected(number, split.results[number], sample, found[number], precision)
+
+    def expect_now(self, results: Sequence[Any], generator: np.random.Generator) -> None:
+        """For an operation that is about to overwrite its arguments."""
+        self._expected_before = []
+        for each in self.expect(results, generator):
+            if isinstance(each.value, Stored):  # it would be read from the overwritten memory
+                each = each._replace(value=Value(each.value.value))
+            self._expected_before.append(each)
 
     def _evaluate(
         self, split: Split, sample: Sample, fetch: "_Fetcher", results: Sequence[Any]
@@ -179,18 +106,15 @@ class _Call:
 
     def finish(self, results: Sequence[Any], generator: np.random.Generator) -> None:
         stored: dict[int, host.Array] = {}
-        for each in (
-            self.expect(results, generator)
-            if self.expected_before is None
-            else self.expected_before
-        ):
+        before = self._expected_before
+        for each in self.expect(results, generator) if before is None else before:
             number = each.number
             result = self.given.args[written(number)] if number < 0 else results[number]
             if isinstance(result, Tensor) and result.numel():
                 if number not in stored:
                     stored[number] = host.raw(result)
-                with np.errstate(all="ignore"):
-                    _compare(each, result, stored[number], self._verdict)
+                with values.working_in(each.precision):
+                    compare(each, result, stored[number], self._verdict)
             if self._verdict.mismatch:
                 return
 
@@ -238,6 +162,13 @@ def _rule_for(operation: Any) -> Rule | None:
     return decomposition.rule_for(operation)
 
 
+def _budget(calls: int) -> Budget:
+    """For the latest of so many calls with the same shapes. It halves at every other call."""
+    if calls == 1:
+        return Budget(_FIRST_BUDGET, _FIRST_BUDGET)
+    return Budget(max(_LATER_BUDGET >> (calls - 2) // 2, _LEAST_BUDGET), _LATER_BUDGET)
+
+
 class Checker:
     """Checks calls one after another. Calls like an earlier one get smaller, different samples."""
 
@@ -251,7 +182,7 @@ class Checker:
         verdict, calls = Verdict(), list[_Call]()
         key = operation, meta.signature([given.args, list(given.kwargs.items())])
         self._seen[key] += 1
-        budget = _FIRST_BUDGET if self._seen[key] == 1 else _LATER_BUDGET
+        budget = _budget(self._seen[key])
         self._guarded(verdict, lambda: calls.extend(self._plan(operation, given, budget, verdict)))
 
         def finish(result: Any) -> Verdict:
@@ -273,7 +204,9 @@ class Checker:
         except Exception as error:  # an overload or argument that the formula was not written for
             verdict.unverifiable = f"its reference failed ({first_line(error)})"
 
-    def _plan(self, operation: Any, given: Arguments, budget: int, verdict: Verdict) -> list[_Call]:
+    def _plan(
+        self, operation: Any, given: Arguments, budget: Budget, verdict: Verdict
+    ) -> list[_Call]:
         about, rule = operations.describe(operation), _rule_for(operation)
         if rule is None:
             raise Unverifiable("it is random" if about.random else "it has no float64 reference")
@@ -281,7 +214,8 @@ class Checker:
         parts = [Arguments(given.args, inputs)]
         if about.per_tensor:
             parts = _items(operation, parts[0])
-            budget = max(budget // math.isqrt(len(parts)), _LATER_BUDGET // 4)
+            share = max(budget.lines // math.isqrt(len(parts)), _LATER_BUDGET // 4)
+            budget = Budget(min(budget.elements, share), share)
         calls = [_Call(rule, part, budget, verdict) for part in parts]
         outs = [x for key, x in given.tensors() if isinstance(key, str) and key in about.written]
         overlap = any(
@@ -290,7 +224,7 @@ class Checker:
         in_place = overlap or rule.writes or (about.written and not outs)
         if in_place and not rule.sees_results:
             for call in calls:
-                call.expected_before = list(call.expect(outs, self._generator))
+                call.expect_now(outs, self._generator)
         return calls
 
     def _finish(self, operation: Any, calls: list[_Call], result: Any, verdict: Verdict) -> None:

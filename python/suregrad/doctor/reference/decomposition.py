@@ -13,12 +13,15 @@ from torch import Tensor
 from suregrad._core import torch_private
 from suregrad.doctor.reference import meta, operations
 from suregrad.doctor.reference.rules import Arguments, Rule, Unverifiable, elementwise
+from suregrad.doctor.reference.running_sums import RunningSum
 from suregrad.doctor.reference.values import Stored, Value
 
 
 def _carry(tensor: Tensor, value: Value) -> None:
     if tensor.is_complex():
         raise Unverifiable("it computes with complex numbers")
+    if isinstance(value, RunningSum):  # the steps that follow could not give it a second look
+        value = value.in_any_order()
     kind = float if tensor.is_floating_point() else bool if tensor.dtype == torch.bool else np.int64
     converted = Value(value.value.astype(kind, copy=False), value.error)
     tensor.__dict__["reference"] = converted.broadcast_to(tensor.shape)

@@ -1,14 +1,16 @@
 """Chooses the parts of a huge operation that are checked.
 
 An `Axis` is a dimension along which results do not depend on each other, such as a softmax's rows.
-Any of its positions can be checked alone. A sample always has an axis's last positions, where
-vector loops go wrong. Two samples are taken: a few whole rows, and a few columns of every row.
+Any of its positions can be checked alone. A sample has an axis's last positions, where vector
+loops go wrong. Two samples are taken: a few whole rows, and a few columns of every row. The samples
+of a call that has been repeated many times are thin: they have fewer such rows and columns.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from suregrad.doctor.host import Array
 
 _FEW = 6
 _PIECE = 1 << 18  # elements that are held in float64 at once, which keeps them in the cache
+_PRODUCTS_PER_ELEMENT = 32  # multiplications in a matrix product that take as long as one element
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,22 @@ class Axis:
 TensorAxes = Sequence[Axis | None]  # one for each of a tensor's last dimensions; None is kept whole
 Sample = dict[Axis, Array]  # the chosen positions; an axis that is absent is taken whole
 Key = int | str  # an argument's position or keyword
+Shapes = Sequence[tuple[Sequence[int], TensorAxes]]  # of the tensors that a formula reads or gives
+Counts = tuple[int, ...]  # of positions, for each axis
+
+
+class Budget(NamedTuple):
+    """How many elements the samples of one call may read."""
+
+    elements: int
+    lines: int  # or up to twice this, if that reaches every row, every column or the whole call
+
+    @property
+    def is_thin(self) -> bool:
+        return self.elements < self.lines
+
+    def times(self, factor: int) -> "Budget":
+        return Budget(self.elements * factor, self.lines * factor)
 
 
 @dataclass(frozen=True)
@@ -53,6 +72,10 @@ class Split:
     barely_read: Sequence[int] = ()  # further arguments that the formula never holds in float64
     bounded: bool = False  # the formula limits its own time and memory
 
+    def axes(self) -> list[Axis]:
+        listed = [*self.results.values(), *self.arguments.values()]
+        return list({axis: None for dims in listed for axis in dims if axis and axis.size > 1})
+
 
 def _aligned(dims: TensorAxes, ndim: int) -> TensorAxes:
     return ([None] * ndim + list(dims))[len(dims) :]
@@ -61,19 +84,19 @@ def _aligned(dims: TensorAxes, ndim: int) -> TensorAxes:
 def select(array: Array, dims: TensorAxes, sample: Sample) -> Array:
     if not sample:
         return array
-    chosen = {}
+    ranges, scattered = [slice(None)] * array.ndim, {}
     for dim, axis in enumerate(_aligned(dims, array.ndim)):
         if axis is not None and axis in sample and axis.spans(array.shape[dim]):
-            run = array.shape[dim] // axis.size
-            chosen[dim] = (sample[axis][:, None] * run + np.arange(run)).reshape(-1)
-    ranges = {d: slice(at[0], at[-1] + 1) for d, at in chosen.items() if at[-1] - at[0] < len(at)}
-    array = array[tuple(ranges.get(dim, slice(None)) for dim in range(array.ndim))]
-    scattered = [dim for dim in chosen if dim not in ranges]
-    if not scattered:
-        return array
-    front = range(len(scattered))
-    taken = np.moveaxis(array, scattered, front)[np.ix_(*(chosen[dim] for dim in scattered))]
-    return np.moveaxis(taken, front, scattered)
+            at, run = sample[axis], array.shape[dim] // axis.size
+            if at[-1] - at[0] < len(at):
+                ranges[dim] = slice(at[0] * run, (at[-1] + 1) * run)
+            else:
+                scattered[dim] = at if run == 1 else (at[:, None] * run + np.arange(run)).ravel()
+    array = array[tuple(ranges)]
+    # The dimension that keeps the least goes first, so that little is copied twice.
+    for dim in sorted(scattered, key=lambda each: len(scattered[each]) / array.shape[each]):
+        array = array[(*[slice(None)] * dim, scattered[dim])]
+    return array
 
 
 def position_in_whole(
@@ -87,71 +110,117 @@ def position_in_whole(
     return [int(place) for place in whole]
 
 
-class Cost:
-    """The elements that a sample reads, as a function of how many positions each axis gives."""
+def product_work(axes: Sequence[Axis | None], terms: int) -> tuple[Sequence[Axis], int]:
+    """For `Split.work`: the arithmetic of a matrix product with these result axes."""
+    return [axis for axis in axes if axis is not None], terms // _PRODUCTS_PER_ELEMENT
 
-    def __init__(self, split: Split, shapes: Sequence[tuple[Sequence[int], TensorAxes]]) -> None:
-        self._terms = list(split.work)
-        for shape, dims in shapes:
-            pairs = zip(_aligned(dims, len(shape)), shape, strict=True)
-            axes = [axis for axis, length in pairs if axis is not None and axis.spans(length)]
-            self._terms.append((axes, math.prod(shape) // math.prod(axis.size for axis in axes)))
-        listed = [*split.results.values(), *split.arguments.values()]
-        self.axes = list({a: None for dims in listed for a in dims if a and a.size > 1})
 
-    def of(self, counts: dict[Axis, int]) -> int:
-        return sum(
-            each * math.prod(counts.get(axis, axis.size) for axis in axes)
-            for axes, each in self._terms
-        )
+class Cost(NamedTuple):
+    """The elements that a sample reads, as a function of how many positions each axis gives.
 
-    def most(self, axis: Axis, counts: dict[Axis, int], budget: int) -> int:
+    Axes go by their numbers here, so that calls with the same shapes have equal costs.
+    """
+
+    sizes: Counts
+    terms: tuple[tuple[tuple[int, ...], int], ...]  # axes, and the elements at each position
+
+    def of(self, counts: Sequence[int]) -> int:
+        return sum(each * math.prod([counts[axis] for axis in axes]) for axes, each in self.terms)
+
+    def with_count(self, counts: Sequence[int], axis: int, count: int) -> int:
+        return self.of([*counts[:axis], count, *counts[axis + 1 :]])
+
+    def most(self, axis: int, counts: Sequence[int], budget: int) -> int:
         """The most positions of `axis` that fit the budget, given the other axes' counts.
 
         Where the tensors without this axis use up the budget alone, it may take a quarter more.
         """
-        fixed = self.of({**counts, axis: 0})
-        step = self.of({**counts, axis: 1}) - fixed
-        return min(
-            axis.size, max(budget - fixed, min(fixed, budget) // 4) // step if step else axis.size
-        )
+        fixed = self.with_count(counts, axis, 0)
+        step, size = self.with_count(counts, axis, 1) - fixed, self.sizes[axis]
+        return min(size, max(budget - fixed, min(fixed, budget) // 4) // step if step else size)
 
 
-def _allot(cost: Cost, order: Sequence[Axis], budget: int) -> dict[Axis, int]:
-    """How many positions each axis gets: first two each, then a few, then the rest in `order`."""
-    counts = dict.fromkeys(order, 1)
-    for wanted, room in ((2, 16 * budget), (_FEW, 2 * budget), (math.inf, budget)):
+def _cost(split: Split, axes: Sequence[Axis], shapes: Shapes) -> Cost:
+    terms = list(split.work)
+    for shape, dims in shapes:
+        pairs = zip(_aligned(dims, len(shape)), shape, strict=True)
+        own = [axis for axis, length in pairs if axis is not None and axis.spans(length)]
+        terms.append((own, math.prod(shape) // math.prod([axis.size for axis in own])))
+    numbered = [(tuple(axes.index(x) for x in own if x in axes), each) for own, each in terms]
+    return Cost(tuple(axis.size for axis in axes), tuple(numbered))
+
+
+def _allot(cost: Cost, order: Sequence[int], lines: int, budget: Budget) -> Counts:
+    """How many positions each axis gets: first two each, then a few, then the rest in `order`.
+
+    The first `lines` axes are taken whole, if `budget.lines` allows it.
+    """
+    counts = [1] * len(order)
+
+    def grow(wanted: float, room: int) -> None:
         for axis in order:
             counts[axis] = int(max(counts[axis], min(wanted, cost.most(axis, counts, room))))
-    return counts
+
+    grow(2, (2 if budget.is_thin else 16) * budget.elements)
+    grow(_FEW, 2 * budget.elements)
+    for axis in order[:lines]:
+        if cost.with_count(counts, axis, cost.sizes[axis]) <= 2 * budget.lines:
+            counts[axis] = cost.sizes[axis]
+    grow(math.inf, budget.elements)
+    return tuple(counts)
 
 
-def _pick(size: int, count: int, generator: np.random.Generator) -> Array:
+class _Plan(NamedTuple):
+    """One sample, in pieces that have `length` positions of the axis `cut`."""
+
+    counts: Counts
+    cut: int
+    length: int
+    size: int  # the elements of one piece
+
+
+def _in_pieces(cost: Cost, counts: Counts) -> _Plan:
+    cut = min(range(len(counts)), key=lambda axis: cost.with_count(counts, axis, 1))
+    room = max(_PIECE, 2 * cost.with_count(counts, cut, 0))
+    length = min(max(cost.most(cut, counts, room), 1), counts[cut])
+    return _Plan(counts, cut, length, cost.with_count(counts, cut, length))
+
+
+@functools.lru_cache(maxsize=4096)
+def _plans(cost: Cost, budget: Budget) -> list[_Plan]:
+    axes = list(range(len(cost.sizes)))
+    if cost.of(cost.sizes) <= budget.lines:
+        return [_in_pieces(cost, cost.sizes)]
+    if len(axes) == 1:
+        return [_in_pieces(cost, _allot(cost, axes, 0, budget))]
+    half = Budget(budget.elements // 2, budget.lines // 2)
+    whole_rows = _allot(cost, axes[::-1], 1, half)
+    every_row = _allot(cost, [*axes[-2::-1], axes[-1]], len(axes) - 1, half)
+    return [_in_pieces(cost, counts) for counts in (whole_rows, every_row)]
+
+
+def _pick(size: int, count: int, thin: bool, generator: np.random.Generator) -> Array:
     if count == size:
         return np.arange(size)
+    if thin and count <= 2:  # the ends alone would be the same at every call
+        return np.array([generator.integers(size - count + 1), size - 1][:count])
     ends = [size - 1, 0, size - 2][: max(count - 1, min(count, 2))]
     inner = generator.choice(max(size - 3, 1), count - len(ends), replace=False) + 1
     return np.sort(np.concatenate([ends, inner]))
 
 
-def _pieces(cost: Cost, sample: Sample) -> Iterator[Sample]:
-    counts = {axis: len(positions) for axis, positions in sample.items()}
-    axis = min(sample, key=lambda each: cost.of({**counts, each: 1}))
-    length = max(cost.most(axis, counts, max(_PIECE, 2 * cost.of({**counts, axis: 0}))), 1)
-    for start in range(0, counts[axis], length):
-        yield {**sample, axis: sample[axis][start : start + length]}
-
-
-def samples(cost: Cost, budget: int, generator: np.random.Generator) -> Iterator[Sample]:
-    """Pieces that together read about `budget` elements, or everything if that is less."""
-    whole, axes = cost.of({}), cost.axes
-    if not axes or whole <= min(budget, _PIECE):
-        yield {}
+def samples(
+    split: Split, shapes: Shapes, budget: Budget, generator: np.random.Generator
+) -> Iterator[tuple[Sample, int]]:
+    """Pieces that together keep to the budget, and about how many elements each of them reads."""
+    whole = sum([math.prod(shape) for shape, _ in shapes])
+    whole += sum([each * math.prod([axis.size for axis in own]) for own, each in split.work])
+    if whole <= min(budget.lines, _PIECE) or not (axes := split.axes()):
+        yield {}, whole
         return
-    if whole <= budget or len(axes) == 1:
-        orders = [axes]
-    else:
-        orders = [axes[::-1], [*axes[-2::-1], axes[-1]]]
-    for order in orders:
-        counts = _allot(cost, order, budget // len(orders))
-        yield from _pieces(cost, {axis: _pick(axis.size, counts[axis], generator) for axis in axes})
+    for plan in _plans(_cost(split, axes, shapes), budget):
+        pairs = zip(axes, plan.counts, strict=True)
+        sample = {x: _pick(x.size, count, budget.is_thin, generator) for x, count in pairs}
+        cut = axes[plan.cut]
+        for start in range(0, len(sample[cut]), plan.length):
+            yield {**sample, cut: sample[cut][start : start + plan.length]}, plan.size

@@ -27,16 +27,19 @@ class Precision(NamedTuple):
     wide: float  # the same in accumulators, which have at least 32 bits
     tiny: float  # the absolute error of underflow
     limit: float  # the largest finite value
+    digits: int  # the bits of the significand
     product: float = 0.0  # for operands of matrix products, where TF32 or the like is allowed
 
 
-_FLOAT32 = Precision(2.0**-17, 2.0**-17, 1e-30, torch.finfo(torch.float32).max)
+_FLOAT32 = Precision(2.0**-17, 2.0**-17, 1e-30, torch.finfo(torch.float32).max, 24)
 # From the finest to the coarsest.
 PRECISIONS = {
-    torch.float64: Precision(2.0**-43, 2.0**-43, 1e-300, torch.finfo(torch.float64).max),
+    torch.float64: Precision(2.0**-43, 2.0**-43, 1e-300, torch.finfo(torch.float64).max, 53),
     torch.float32: _FLOAT32,
-    torch.float16: _FLOAT32._replace(unit=2.0**-9, tiny=2.0**-22, limit=65504.0),
-    torch.bfloat16: _FLOAT32._replace(unit=2.0**-6, limit=torch.finfo(torch.bfloat16).max),
+    torch.float16: _FLOAT32._replace(unit=2.0**-9, tiny=2.0**-22, limit=65504.0, digits=11),
+    torch.bfloat16: _FLOAT32._replace(
+        unit=2.0**-6, limit=torch.finfo(torch.bfloat16).max, digits=8
+    ),
 }
 _precision = ContextVar("precision", default=_FLOAT32)
 precision = _precision.get
@@ -88,6 +91,8 @@ class Value:
 
     @property
     def errors(self) -> Array:
+        if isinstance(self.error, np.ndarray) and self.error.shape == self.shape:
+            return self.error
         return np.broadcast_to(self.error, self.shape)
 
     def moved(self, move: Callable[[Array], Array]) -> "Value":
@@ -104,6 +109,8 @@ class Value:
         return self.moved(lambda array: array.reshape(shape))
 
     def broadcast_to(self, shape: Sequence[int]) -> "Value":
+        if self.shape == tuple(shape):
+            return self
         return self.moved(lambda array: np.broadcast_to(array, shape))
 
     @property
@@ -300,15 +307,3 @@ def contract(multiply: Callable[[Array, Array], Array], a: Value, b: Value, term
     if not b.exact:
         variance += multiply(first, np.square(b.errors))
     return rounded(value, np.sqrt(variance) + (unit - now.unit) * np.abs(value))
-
-
-def accumulated(add: Callable[[Array], Array], x: Value, base: Value | None = None) -> Value:
-    """Like `summed`, for kernels that keep their running sums in the working dtype."""
-    value = add(x.value) + (0 if base is None else base.value)
-    if not x.is_float:
-        return Value(value)
-    now = precision()
-    steps = add(np.ones(x.shape)) * (now.unit / (4 if now.unit > now.wide else 128))
-    size = add(np.abs(x.value)) + (0 if base is None else np.abs(base.value))
-    inherited = (0.0 if x.exact else add(x.errors)) + (0.0 if base is None else base.error)
-    return rounded(value, inherited + (now.unit + steps) * size)

@@ -96,6 +96,15 @@ def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
     return {n: total(x.reshape(x.shape[0], heads, -1, *x.shape[2:]), 2) for n, x in found.items()}
 
 
+def temporaries(query: Any, key: Any, axes: Sequence[Axis], whole: Axis) -> list[Any]:
+    """For `Split.work`: the scores, and the keys and values, which each query head gets a copy of.
+
+    `axes` are the batch, the key heads and the sampled side. `whole` is the other side.
+    """
+    each = query.shape[1] // key.shape[1] * whole.size
+    return [(axes, 4 * each), (axes[:2], 2 * each * key.shape[3])]
+
+
 def _register(name: str, is_backward: bool) -> None:
     schema = torch_private.schema(getattr(torch.ops.aten, name).default)
     names = [_SYNONYMS.get(each.name, each.name) for each in schema.arguments]
@@ -110,7 +119,6 @@ def _register(name: str, is_backward: bool) -> None:
             raise Unverifiable("devices differ on causal masks that are not square")
         batch, heads = Axis(query.shape[0]), Axis(key.shape[1])
         rows, columns = Axis(query.shape[2]), Axis(key.shape[2])
-        group = 4 * query.shape[1] // key.shape[1]
 
         def split(row: Axis | None, column: Axis | None, results: Sequence[int]) -> Split:
             sampled = row or column
@@ -124,7 +132,7 @@ def _register(name: str, is_backward: bool) -> None:
             numbered = {number: [batch, heads, sampled, None] for number in results}
             if not is_backward and "flash" in name:  # the others pad it
                 numbered[1] = [batch, heads, sampled]
-            work = [((batch, heads, sampled), group * (columns if row else rows).size)]
+            work = temporaries(query, key, (batch, heads, sampled), columns if row else rows)
             return Split({**keys, **axes}, numbered, work, {"rows": rows, "columns": columns})
 
         queries = split(rows, None, [0])

@@ -11,8 +11,9 @@ import numpy as np
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.indexing import scattered
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
+from suregrad.doctor.reference.running_sums import RunningSum, Tally, one_by_one, relative_error
 from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
-from suregrad.doctor.reference.values import Value, accumulated, contract, precision, total
+from suregrad.doctor.reference.values import Value, contract, precision, rounded, total
 
 
 def _each(values: Sequence[int] | int, dims: int) -> list[int]:
@@ -83,6 +84,18 @@ def _convolved(
     spatial = tuple(range(2, result.ndim))
     errors = np.nan_to_num(result.errors, nan=np.inf)
     return Value(result.value, errors + errors.mean(spatial, keepdims=True) if errors.size else 0.0)
+
+
+def _weight_gradient(windows: _Windows, groups: int, small: Value, large: Value) -> Value:
+    """Without oneDNN, the CPU rounds it after each sample of the batch."""
+    result = _convolved(_correlate, windows, groups, small, large)
+
+    def replay() -> Tally:
+        pairs = zip(small.value[:, None], large.value[:, None], strict=True)
+        parts = (_correlate(windows, groups, *pair) for pair in pairs)
+        return one_by_one(parts, np.zeros(result.shape))
+
+    return RunningSum(result, replay, result.error)
 
 
 def _windows(x: Any, weight: Any, options: Sequence[Any]) -> _Windows:
@@ -172,7 +185,7 @@ def _convolution_backward(
         found[0] = _convolved(_slide if transposed else _spread, windows, groups, upstream, weight)
     if 1 in wanted and mask[1]:
         pair = (x, upstream) if transposed else (upstream, x)
-        found[1] = _convolved(_correlate, windows, groups, *pair)
+        found[1] = _weight_gradient(windows, groups, *pair)
     if 2 in wanted and mask[2]:
         sums = total(upstream, (0, *range(2, x.ndim)))
         found[2] = sums.loosened(sums.error * (1 + precision().product / precision().unit))
@@ -224,25 +237,51 @@ def _averages(large: int, small: int, window: Sequence[int] | None, count_paddin
     return weights
 
 
+def _nonzeros_in_turn(matrix: Array) -> list[tuple[Array, Array]]:
+    """The column and the value of each row's first nonzero element, then its second, and so on."""
+    columns = np.argsort(matrix == 0, 1, kind="stable")[:, : np.count_nonzero(matrix, 1).max()]
+    return list(zip(columns.T, np.take_along_axis(matrix, columns, 1).T, strict=True))
+
+
+def _pooled(x: Value, matrices: Sequence[Array], divides_last: bool) -> Value:
+    """x after one matrix of weights for each of its last dimensions.
+
+    Forward adds and then divides, and backward divides first. Their sums stall at other values.
+    """
+
+    def apply(array: Array, each: Sequence[Array]) -> Array:
+        for dim, matrix in enumerate(each, -len(each)):
+            array = np.moveaxis(np.tensordot(array, matrix, (dim, 1)), -1, dim)
+        return array
+
+    def replay() -> Tally:
+        tally = Tally.starting_at(np.zeros(value.shape))
+        last = math.prod(np.ix_(*(matrix.max(1) for matrix in matrices))) if divides_last else 1.0
+        for turn in itertools.product(*map(_nonzeros_in_turn, matrices)):
+            columns, weights = (np.ix_(*each) for each in zip(*turn, strict=True))
+            tally.add(x.value[(..., *columns)] * (math.prod(weights) / last))
+        return tally.scaled(last)
+
+    terms = math.prod(np.ix_(*(np.count_nonzero(matrix, 1) for matrix in matrices)))
+    value, squared = apply(x.value, matrices), [np.square(matrix) for matrix in matrices]
+    norm = np.sqrt(apply(np.square(x.value), squared))
+    noise = precision().unit * norm + (0.0 if x.exact else apply(x.errors, matrices))
+    result = rounded(value, noise + relative_error(terms) * (np.abs(value) + norm))
+    return RunningSum(result, replay, noise)
+
+
 def _average(dims: int, x: Value, large: Value, small: Value, options: Sequence[Any]) -> Value:
     """Takes x from one side to the other. Adaptive pooling has no options."""
     windows = _pool_windows(large, small, dims, *options[:3]) if options else None
     count_padding, divisor = (*options, *(None,) * 6)[4:6]
-
-    def add(array: Array) -> Array:
-        for dim in range(-dims, 0):
-            window = windows and (windows.kernel[dim], windows.stride[dim], windows.padding[dim])
-            weights = _averages(
-                large.shape[dim], small.shape[dim], window, count_padding is not False
-            )
-            weights = (weights > 0) * 1.0 if divisor else weights
-            moved = np.tensordot(array, weights, (dim, 1 if x is large else 0))
-            array = np.moveaxis(moved, -1, dim)
-        return array
-
-    result = accumulated(add, x.as_float())
-    terms = math.prod(windows.kernel if windows else large.shape[-dims:])
-    return result.loosened(result.error * math.sqrt(terms) / 4) / (divisor or 1)
+    matrices = []
+    for dim in range(-dims, 0):
+        window = windows and (windows.kernel[dim], windows.stride[dim], windows.padding[dim])
+        weights = _averages(large.shape[dim], small.shape[dim], window, count_padding is not False)
+        weights = (weights > 0) * 1.0 if divisor else weights
+        matrices.append(weights if x is large else weights.T)
+    terms = Value(x.value / divisor, x.error) if divisor else x.as_float()
+    return _pooled(terms, matrices, divides_last=x is large)
 
 
 def _register_pools(dims: int) -> None:

@@ -65,6 +65,14 @@ rsqrt = _of_floats(lambda x: 1 / np.sqrt(x))
 tanh, erf = _bounded(np.tanh), _bounded(_from_math(math.erf))
 sigmoid = _bounded(lambda x: 1 / (1 + np.exp(-x)))
 
+
+def _logaddexp(a: Value, b: Operand) -> Value:
+    """Kernels add up to log(2) to the larger operand, which can cancel it."""
+    result = evaluate(np.logaddexp, a.as_float(), lift(b).as_float())
+    added = np.nan_to_num(result.value - np.maximum(a.value, lift(b).value))
+    return result.loosened(precision().unit * added)
+
+
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
@@ -83,7 +91,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "mul": lambda a, b: a * b,
     **{name: _of_floats(getattr(np, name)) for name in ("exp2", "log2", "log10", "tan", "sinh")},
-    **{name: _of_floats(getattr(np, name)) for name in ("cosh", "hypot", "logaddexp")},
+    **{name: _of_floats(getattr(np, name)) for name in ("cosh", "hypot")},
+    "logaddexp": _logaddexp,
     **{f"a{name}": _of_floats(getattr(np, f"arc{name}")) for name in ("sin", "cos", "tan", "tan2")},
     **{f"a{name}": _of_floats(getattr(np, f"arc{name}")) for name in ("sinh", "cosh", "tanh")},
 }

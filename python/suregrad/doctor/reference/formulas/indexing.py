@@ -8,16 +8,9 @@ import numpy as np
 
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, along, axes_for, rule
+from suregrad.doctor.reference.running_sums import Tally, accumulated, by_target
 from suregrad.doctor.reference.sampling import Axis, Split
-from suregrad.doctor.reference.values import (
-    Operand,
-    Value,
-    accumulated,
-    lift,
-    precision,
-    rounded,
-    where,
-)
+from suregrad.doctor.reference.values import Operand, Value, lift, precision, where
 
 
 def _index(indices: Sequence[Value | None]) -> tuple[Any, ...]:
@@ -37,6 +30,14 @@ def _adder(shape: Sequence[int], targets: Array) -> Callable[[Array], Array]:
     return add
 
 
+def _added_at(shape: Sequence[int], targets: Array, x: Value, base: Value | None = None) -> Value:
+    def replay() -> Tally:
+        return by_target(x.value, targets, np.zeros(shape) if base is None else base.value)
+
+    add = _adder(shape, targets)
+    return accumulated(add, x, add(np.ones(())), replay, base)
+
+
 def _positions(x: Value) -> Array:
     return np.arange(math.prod(x.shape)).reshape(x.shape)
 
@@ -44,12 +45,11 @@ def _positions(x: Value) -> Array:
 def scattered(base: Value, targets: Array, source: Value, accumulate: bool) -> Value:
     extra = max(source.ndim - targets.ndim, 0)
     source = source.reshape(*source.shape[extra:]).broadcast_to(targets.shape)
-    add = _adder(base.shape, targets)
     if accumulate:
-        return accumulated(add, source.as_float() if base.is_float else source, base)
+        return _added_at(base.shape, targets, source.as_float() if base.is_float else source, base)
     chosen = np.zeros(base.shape, np.int64)
     chosen.reshape(-1)[targets.ravel()] = np.arange(targets.size)
-    hits = add(np.ones((), np.int64))
+    hits = _adder(base.shape, targets)(np.ones((), np.int64))
     if not targets.size:
         return base
     result = where(hits > 0, source.reshape(-1)[chosen], base)
@@ -149,7 +149,7 @@ def _embedding_backward(
     if by_frequency:
         source = source / Value(np.bincount(tokens)[tokens[live], None])
     targets = np.searchsorted(rows, tokens[live])[:, None] * width + np.arange(width)
-    return accumulated(_adder((len(rows), width), targets), source)
+    return _added_at((len(rows), width), targets, source)
 
 
 rule("nonzero")(lambda x: Value(np.argwhere(x.value)))
@@ -172,7 +172,7 @@ def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
 def _bincount(x: Value, weights: Value | None = None, minlength: int = 0) -> Value:
     length = max(minlength, int(x.value.max(initial=-1)) + 1)
     source = Value(np.ones(x.shape, np.int64)) if weights is None else weights
-    return accumulated(_adder((length,), x.value), source)
+    return _added_at((length,), x.value, source)
 
 
 @rule("histc")
@@ -181,7 +181,13 @@ def _histogram(x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Val
         raise Unverifiable("it has no float64 reference for a range that the data sets")
     inside = x.value[(x.value >= min) & (x.value <= max)]
     places = (inside - min) * bins / (max - min)
-    doubt = 1e-2 + precision().unit * bins
-    near_edge = np.count_nonzero((np.abs(places - np.rint(places)) < doubt) & (inside % 1 != 0))
-    counts = np.bincount(np.minimum(places.astype(np.int64), bins - 1), minlength=bins)
-    return rounded(counts.astype(float) if x.is_float else counts, float(near_edge))
+    now = precision()
+    doubt = 1e-2 + now.unit * places
+    is_near = np.abs(places - np.rint(places)) < doubt
+    is_near &= (inside % 1 != 0) | (now.unit > now.wide)  # 32 bits place whole numbers exactly
+    at_edge = np.bincount(np.rint(places[is_near]).astype(np.int64), minlength=bins + 1)
+    reach = math.ceil(doubt.max(initial=1))  # how many bins an element may stray
+    near_edge = np.convolve(at_edge, np.ones(2 * reach))[reach : reach + bins]
+    ones = Value(np.ones(inside.shape, float if x.is_float else np.int64))
+    counts = _added_at((bins,), np.minimum(places.astype(np.int64), bins - 1), ones)
+    return counts.loosened(near_edge)

@@ -20,9 +20,10 @@ def _weights(target: Value, weight: Value | None, ignore_index: int) -> tuple[Ar
 
 
 def _cascade(x: Value) -> Value:
-    """The CPU adds in the working dtype, on several levels."""
-    levels = np.log2(max(x.value.size, 2))
-    return total(x).loosened(precision().unit * levels / 4 * np.abs(x.value).sum())
+    """The CPU adds in the working dtype, but on levels of 16 terms each, so it does not stall."""
+    levels = np.log2(max(x.value.size, 2)) / 4
+    size = np.abs(np.cumsum(x.value)).max(initial=0) + np.linalg.norm(x.value)
+    return total(x).loosened(precision().unit * levels * size)
 
 
 @rule("nll_loss_forward nll_loss2d_forward", barely_read=(0,))

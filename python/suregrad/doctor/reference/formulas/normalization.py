@@ -1,6 +1,7 @@
 """Layer, RMS, batch and group normalisation."""
 
 import functools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from suregrad.doctor.reference.formulas.elementwise import lerp, rsqrt
 from suregrad.doctor.reference.formulas.reductions import moments
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule, written
+from suregrad.doctor.reference.running_sums import accumulated, one_by_one
 from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
-from suregrad.doctor.reference.values import Value, accumulated, count, mean, precision, total
+from suregrad.doctor.reference.values import Value, count, mean, precision, total
 
 
 def _centred(x: Value, centre: Value) -> Value:
@@ -32,7 +34,9 @@ def _input_gradient(scaled: Value, normal: Value, rstd: Value, dims: Sequence[in
 
 def _over_rows(x: Value, dims: int) -> Value:
     """The CPU keeps these sums in the working dtype."""
-    return accumulated(lambda array: array.sum(tuple(range(array.ndim - dims))), x)
+    rows = x.reshape(math.prod(x.shape[: x.ndim - dims]), *x.shape[x.ndim - dims :])
+    replay = functools.partial(one_by_one, rows.value, np.zeros(rows.shape[1:]))
+    return accumulated(lambda array: array.sum(0), rows, rows.shape[0], replay)
 
 
 def _row_axes(x: Any, shape: Sequence[int]) -> TensorAxes:

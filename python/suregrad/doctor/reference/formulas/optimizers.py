@@ -14,9 +14,12 @@ def _skips(options: dict[str, Any]) -> bool:
     return options.get("found_inf") is not None and bool(options["found_inf"].value.any())
 
 
+def _unscaled(gradient: Value, options: dict[str, Any]) -> Value:
+    """The kernels write this back to the gradient."""
+    return gradient if options.get("grad_scale") is None else gradient / options["grad_scale"]
+
+
 def _descent(gradient: Value, options: dict[str, Any]) -> Value:
-    if options.get("grad_scale") is not None:
-        gradient = gradient / options["grad_scale"]
     return -gradient if options["maximize"] else gradient
 
 
@@ -25,14 +28,15 @@ def _adam(decoupled: bool, x: Value, gradient: Value, *state: Any, **options: An
         return x
     first, second, largest, step = state
     beta1, beta2, rate, decay = (options[name] for name in ("beta1", "beta2", "lr", "weight_decay"))
-    gradient = _descent(gradient, options)
+    unscaled = _unscaled(gradient, options)
+    gradient = _descent(unscaled, options)
     if decay and decoupled:
         x = x - lift(rate) * decay * x
     elif decay:
         gradient = gradient + decay * x
     first = lerp(first, gradient, 1 - beta1)
     second = beta2 * second + (1 - beta2) * gradient * gradient
-    found = {written(2): first, written(3): second}
+    found = {written(1): unscaled, written(2): first, written(3): second}
     if options["amsgrad"]:
         second = found[written(4)] = compare(np.maximum, largest, second)
     # Devices take these powers in float32, which costs digits while they are close to 1.
@@ -49,16 +53,17 @@ rule("_fused_adamw", elementwise)(functools.partial(_adam, True))
 def _sgd(x: Value, gradient: Value, velocity: Value | None, **options: Any) -> Any:
     if _skips(options):
         return x
-    gradient = _descent(gradient, options) + options["weight_decay"] * x
+    unscaled = _unscaled(gradient, options)
+    gradient = _descent(unscaled, options) + options["weight_decay"] * x
     momentum = options["momentum"]
     if velocity is None:
-        return x - gradient * options["lr"]
+        return {0: x - gradient * options["lr"], written(1): unscaled}
     if options["is_first_step"]:
         velocity = gradient
     else:
         velocity = momentum * velocity + (1 - options["dampening"]) * gradient
     direction = gradient + momentum * velocity if options["nesterov"] else velocity
-    return {0: x - direction * options["lr"], written(2): velocity}
+    return {0: x - direction * options["lr"], written(1): unscaled, written(2): velocity}
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale", elementwise)
@@ -67,8 +72,10 @@ def _unscale(gradient: Value, found_inf: Value, inverse_scale: Value) -> Value:
 
 
 @rule("_amp_update_scale")
-def _update_scale(scale: Value, streak: Value, found_inf: Value, *settings: Any) -> Value:
+def _update_scale(scale: Value, streak: Value, found_inf: Value, *settings: Any) -> Any:
     growth, backoff, interval = settings
     if found_inf.value.any():
-        return scale * float(backoff)
-    return scale * growth if streak.value.item() + 1 == interval else scale
+        return {0: scale * float(backoff), written(1): Value(0)}
+    if streak.value.item() + 1 == interval:
+        return {0: scale * growth, written(1): Value(0)}
+    return {0: scale, written(1): streak + 1}

@@ -1,6 +1,6 @@
 """suregrad's own operators, in float64 and a range of the vocabulary at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from suregrad.losses.signatures import (
 
 _TILE_ELEMENTS = 1 << 20
 _MOST_PRODUCTS = 1 << 36
+_BEFORE_GRADIENTS = LossOutputs._fields.index("input_gradient")
 
 
 class _Stats(NamedTuple):
@@ -39,6 +40,10 @@ def check_size(products: int) -> None:
         raise Unverifiable("it is too large for float64; its backend passed its first-use check")
 
 
+def _largest(x: Array) -> float:
+    return float(np.maximum(x.max(initial=0), -x.min(initial=0)))
+
+
 def as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
     if dtype is None:
         return x.value
@@ -47,6 +52,21 @@ def as_rounded(x: Value, dtype: torch.dtype | None) -> Array:
     mantissa, exponent = np.frexp(x.value)
     rounded: Array = np.ldexp(np.rint(mantissa * 256) / 256, exponent)
     return rounded
+
+
+def likeliest(tiles: Iterable[Array], count: int) -> Array:
+    """The entries of each row's largest logits, in order. One that rounding may decide is NaN."""
+    kept: list[Array] = []
+    start = 0
+    for z in tiles:
+        both = np.stack([z, np.broadcast_to(np.arange(start, start + z.shape[1]), z.shape)])
+        both, start = np.concatenate([*kept, both], 2), start + z.shape[1]
+        best = np.argpartition(-both[0], min(count, both.shape[2] - 1), 1)[:, : count + 1]
+        kept = [np.take_along_axis(both, best[None], 2)]
+    z, entries = np.take_along_axis(kept[0], np.argsort(-kept[0][:1], 2), 2)
+    doubt = (1e-3 + precision().unit + precision().product) * (1 + np.abs(z))
+    clear = -np.diff(z, prepend=np.inf, append=-np.inf)
+    return np.where(np.minimum(clear[:, :-1], clear[:, 1:]) > doubt, entries, np.nan)[:, :count]
 
 
 class LiveTokens:
@@ -115,7 +135,7 @@ class LiveTokens:
             if weight is None:
                 to_rows[:, entries] = to_z
             else:
-                sizes = [np.abs(each).max(initial=0) for each in (to_z, weight, self.hidden)]
+                sizes = [_largest(each) for each in (to_z, weight, self.hidden)]
                 terms = np.maximum(terms, sizes[0] * np.array([*sizes[1:], 1]))
                 to_rows += to_z @ weight
                 to_weight.append((to_z.T @ self.hidden).astype(np.float32) if needs[1] else None)
@@ -176,16 +196,17 @@ def operator(name: str) -> Callable[[Formula], Formula]:
 
 
 def _results_of_loss(given: Any) -> list[Split]:
-    """The loss, and the gradients if forward has computed them."""
+    """The loss, what backward needs, and the gradients if forward has computed them."""
     head, options = parse(LossOptions, given.args)
     has_gradients = passes.schedule_of(head, loss_operator.request_of(options)) == IN_FORWARD
-    return whole(given) if has_gradients else whole(given, outputs=1)
+    return whole(given) if has_gradients else whole(given, _BEFORE_GRADIENTS)
 
 
 @rule("suregrad::loss", _results_of_loss, product="matmul", knows_wanted=True)
 def _loss(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
     head, options = parse(LossOptions, arguments)
-    call = LiveTokens(head, _labels(options))
+    labels = _labels(options)
+    call = LiveTokens(head, labels)
     factor = np.ones(len(call.labels))
     if options.token_weight is not None:
         factor = _shifted(options.token_weight.value, options.shift, 0)[call.live] * 1.0
@@ -194,7 +215,7 @@ def _loss(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
         divisor = (
             (factor * label_weight).sum() if options.divisor is None else options.divisor.value
         )
-        factor = factor / divisor if divisor else factor * 0
+        factor, labels = (factor / divisor, labels) if divisor else (factor * 0, labels * 0 - 1)
     stats, smoothing = call.stats(), options.label_smoothing
     factors = factor * label_weight * (1 - smoothing), factor * smoothing / head.vocab
     losses = factors[0] * stats.nll + factor * options.z_loss * stats.logsumexp**2
@@ -203,7 +224,10 @@ def _loss(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
     if options.reduction != "none":
         losses, sizes = losses.sum(), sizes.sum()
     found = {"loss": call.statistic(losses, sizes)}
-    if len(wanted) > 1:
+    found["labels"] = Value(labels)
+    for name, each in (("factor", factor), ("label_factor", factor * label_weight)):
+        found[name] = call.statistic(call.for_every_token(each), precision().tiny)
+    if len(wanted) > _BEFORE_GRADIENTS:
         coefficients = *factors, 0, factor * options.z_loss, 0
         gradients = call.gradients(stats, options.needs, coefficients)
         found.update(zip(GradientOutputs._fields, gradients, strict=True))
@@ -213,13 +237,18 @@ def _loss(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
 @operator("token_stats")
 def _token_stats(*arguments: Any) -> dict[int, Value]:
     head, options = parse(StatsOptions, arguments)
-    call = LiveTokens(head, _labels(options))
+    labels = _labels(options)
+    call = LiveTokens(head, labels)
     stats = _Stats._make(map(call.for_every_token, call.stats()))
     size = 1 + np.abs(stats.logsumexp)
     exact = {"logprob": -stats.nll, "entropy": stats.entropy, "logsumexp": stats.logsumexp}
     found = {name: call.statistic(values, size) for name, values in exact.items()}
     if options.with_smooth:
         found["smooth"] = call.statistic(stats.smooth, size * np.abs(call.class_weight).sum())
+    if options.with_argmax:
+        best = likeliest((z for _, _, z, _ in call.tiles()), 1)
+        found["argmax"] = Value(call.for_every_token(best + 1) - 1)
+    found |= {"labels": Value(labels), "factor": Value(call.live * 1.0)}
     return by_position(StatsOutputs, **found)
 
 

@@ -10,7 +10,7 @@ from suregrad.doctor.reference.formulas import attention, elementwise
 from suregrad.doctor.reference.formulas.own import as_rounded
 from suregrad.doctor.reference.formulas.reductions import moments, softmax_parts
 from suregrad.doctor.reference.rules import RULES, Arguments, axes_for, rule
-from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
+from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes, product_work
 from suregrad.doctor.reference.values import (
     Value,
     evaluate,
@@ -37,7 +37,11 @@ def _written(x: Value) -> Value:
 # ---- Products ------------------------------------------------------------------------------------
 
 
-def _product_rule(operator: operators.Operator[Any], results: int) -> Callable[[Any], Any]:
+def _product_rule(
+    operator: operators.Operator[Any], results: int, steps: int
+) -> Callable[[Any], Any]:
+    """`steps` is the elementwise work on each element of the product."""
+
     def splits(given: Arguments) -> list[Split]:
         rows, columns = Axis(given.args[0][0].shape[0]), Axis(given.args[1][0].shape[1])
         both = [rows, columns]
@@ -49,7 +53,9 @@ def _product_rule(operator: operators.Operator[Any], results: int) -> Callable[[
             gate=both,
             up=both,
         )
-        return [Split(axes, dict.fromkeys(range(results), both))]
+        terms = sum(left.shape[1] for left in given.args[0])
+        work = [product_work(both, terms), (both, steps)]
+        return [Split(axes, dict.fromkeys(range(results), both), work)]
 
     return rule(f"suregrad::{operator.name}", splits, speed=16)
 
@@ -59,7 +65,8 @@ def _product(call: Any, bias: Value | None = None, scale: float = 1.0) -> Value:
         return Value(as_rounded(x, call.round_to))
 
     terms = [read(a) @ read(b) for a, b in zip(call.left, call.right, strict=True)]
-    result = sum(terms[1:], terms[0]) * scale
+    result = sum(terms[1:], terms[0])
+    result = result if scale == 1 else result * scale
     return result if bias is None else result + read(bias)
 
 
@@ -81,7 +88,7 @@ def _activated(name: str, x: Value) -> tuple[Value, Value]:
     return RULES["gelu"].formula(x, form), RULES["gelu_backward"].formula(one, x, form)
 
 
-@_product_rule(operators.multiply, 1)
+@_product_rule(operators.multiply, 1, steps=4)
 def _multiply(*flat: Any) -> Value:
     call: Any = operators.Multiply(*flat)
     with in_accumulators():
@@ -89,7 +96,7 @@ def _multiply(*flat: Any) -> Value:
     return _written(result)
 
 
-@_product_rule(operators.activate, 2)
+@_product_rule(operators.activate, 2, steps=24)
 def _activate(*flat: Any) -> list[Value | None]:
     call: Any = operators.Activate(*flat)
     with in_accumulators():
@@ -99,7 +106,7 @@ def _activate(*flat: Any) -> list[Value | None]:
     return [_written(up) if call.needs_up else None, _written(hidden)]
 
 
-@_product_rule(operators.activation_gradients, 3)
+@_product_rule(operators.activation_gradients, 3, steps=32)
 def _activation_gradients(*flat: Any) -> list[Value | None]:
     call: Any = operators.ActivationGradients(*flat)
     with in_accumulators():
@@ -195,7 +202,7 @@ def _queries_and_keys(given: Arguments) -> list[Split]:
             ("query", "output", "statistics", "upstream"), (batch, heads, row, None)
         )
         axes |= dict.fromkeys(("key", "value"), (batch, heads, column, None))
-        work = [((batch, heads, sampled), 4 * query.shape[1] // key.shape[1] * whole.size)]
+        work = attention.temporaries(query, key, (batch, heads, sampled), whole)
         numbered = dict.fromkeys(results, (batch, heads, sampled, None))
         return Split(
             _at(operators.AttentionGradients, **axes),

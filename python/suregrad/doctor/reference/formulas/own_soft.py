@@ -13,12 +13,13 @@ from suregrad.doctor.reference.formulas.own import (
     LiveTokens,
     as_rounded,
     by_position,
+    likeliest,
     operator,
     whole,
 )
 from suregrad.doctor.reference.rules import rule
 from suregrad.doctor.reference.sampling import Split
-from suregrad.doctor.reference.values import precision
+from suregrad.doctor.reference.values import Value, precision
 from suregrad.losses import budgets
 from suregrad.losses.signatures import parse
 from suregrad.losses.soft.float64 import Float64Rows, Float64Target
@@ -34,6 +35,7 @@ from suregrad.losses.soft.signatures import (
 
 _BLOCK_ELEMENTS = 1 << 22
 _STATISTICS = "loss", "entropy", "mean_logit", "log_sum_squares", "logprobs"
+_BEFORE_GRADIENTS = SoftOutputs._fields.index("input_gradient")
 
 
 class _Block:
@@ -53,7 +55,7 @@ class _Block:
             given = target.probabilities.reshape(-1, head.vocab)[tokens.live].value
             smoothed = (1 - target.label_smoothing) * given + target.label_smoothing / head.vocab
             exact = exact._replace(probabilities=smoothed * tokens.class_weight)
-        self.rows = Float64Rows(z, exact)
+        self.z, self.rows = z, Float64Rows(z, exact)
 
     @staticmethod
     def _logits(tokens: LiveTokens) -> tuple[Array, Array]:
@@ -112,12 +114,11 @@ def _results_of_forward(given: Any) -> list[Split]:
     call = call_of(*parse((SoftTarget, SoftOptions), given.args))
     budget = budgets.asked(call.head) if call.request.compiled else budgets.usable(call.head)
     has_gradients = planner.choose_schedule(call.job_from_shapes(budget)) == IN_FORWARD
-    return whole(given, len(SoftOutputs._fields if has_gradients else _STATISTICS))
+    return whole(given, len(SoftOutputs._fields) if has_gradients else _BEFORE_GRADIENTS)
 
 
-@rule("suregrad::soft", _results_of_forward, product="matmul", knows_wanted=True)
-def _forward(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
-    head, target, options = parse((SoftTarget, SoftOptions), arguments)
+def _tokens(head: Any, target: Any, options: Any) -> tuple[Array | None, Array, Array]:
+    """Each token's ids with -1 where ignored, whether it is live, and its factor in the loss."""
     count, ids = int(np.prod(head.input.shape[:-1])), None
     live = np.ones(count, bool) if options.mask is None else options.mask.value.reshape(-1)
     if target.ids is not None:
@@ -130,13 +131,22 @@ def _forward(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
     if options.reduction == "mean":
         divisor = factor.sum() if options.divisor is None else options.divisor.value
         factor, live = (factor / divisor, live) if divisor else (factor * 0, live & False)
+    return ids, live, factor
 
+
+@rule("suregrad::soft", _results_of_forward, product="matmul", knows_wanted=True)
+def _forward(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
+    head, target, options = parse((SoftTarget, SoftOptions), arguments)
+    ids, live, factor = _tokens(head, target, options)
+    count = len(live)
     labels = live.astype(np.int64) - 1
-    everyone, has_gradients = LiveTokens(head, labels), len(wanted) > len(_STATISTICS)
+    everyone, has_gradients = LiveTokens(head, labels), len(wanted) > _BEFORE_GRADIENTS
     gradients = _Gradients(everyone, target, options.needs if has_gradients else [False] * 4)
     found = {name: np.zeros(count) for name in (*_STATISTICS, "logsumexp")}
     found["logprobs"] = np.zeros((count, target.top_k if ids is None else ids.shape[1]))
+    best = np.full((count, max(target.top_k, 1)), -1.0)
     for block in _blocks(head, target, labels, ids):
+        best[block.tokens.live] = likeliest([block.z], best.shape[1])
         for name, values in found.items():
             own = getattr(block.rows, name)
             values[block.tokens.live] = own.reshape(len(own), *values.shape[1:])
@@ -149,6 +159,9 @@ def _forward(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
     if options.reduction != "none":
         found["loss"], sizes["loss"] = found["loss"].sum(), sizes["loss"].sum()
     results = {name: everyone.statistic(x, sizes.get(name, size)) for name, x in found.items()}
+    results["ids"] = Value(best[:, : target.top_k] if ids is None else ids)
+    results |= {"argmax": Value(best[:, 0]), "labels": Value(labels)}
+    results["factor"] = everyone.statistic(factor, precision().tiny)
     results.update(zip(SoftGradientOutputs._fields[:3], gradients.values(), strict=False))
     return by_position(SoftOutputs, **results)
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from suregrad.doctor.reference.rules import Arguments, Splitter, axes_for, rule
-from suregrad.doctor.reference.sampling import Axis, Split
+from suregrad.doctor.reference.running_sums import RunningSum, one_by_one
+from suregrad.doctor.reference.sampling import Axis, Split, product_work
 from suregrad.doctor.reference.values import Value, joined, lift, total
 
 
@@ -18,7 +19,7 @@ def _axes(first: int) -> Splitter:
         columns = [Axis(b.shape[-1])] if b.ndim > 1 else []
         result = [*batch, rows, *columns]
         operands = {first: [*batch, rows, None], first + 1: [*batch, None, *columns]}
-        return [Split({0: result, **operands}, {0: result})]
+        return [Split({0: result, **operands}, {0: result}, [product_work(result, a.shape[-1])])]
 
     return splits
 
@@ -42,7 +43,11 @@ def _addmm(x: Value, a: Value, b: Value, *dtype: Any, beta: float = 1, alpha: fl
 
 @_product("addbmm")
 def _addbmm(x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
-    return _added(x, total(a @ b, 0), beta, alpha)
+    """The CPU rounds the result after each product."""
+    products = a @ b
+    result = _added(x, total(products, 0), beta, alpha)
+    start = np.broadcast_to(x.value * beta if beta else 0.0, result.shape)
+    return RunningSum(result, lambda: one_by_one(products.value * alpha, start), result.error)
 
 
 def _grouped_axes(given: Arguments) -> list[Split]:

@@ -10,12 +10,12 @@ from suregrad.doctor import scan
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.elementwise import converted, exp, log, power, sqrt
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, along, reducing, rule
+from suregrad.doctor.reference.running_sums import accumulated, every_prefix
 from suregrad.doctor.reference.sampling import Split
 from suregrad.doctor.reference.values import (
     Axes,
     Stored,
     Value,
-    accumulated,
     axes_of,
     count,
     in_accumulators,
@@ -57,7 +57,10 @@ def _prod(x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None) 
 
 @rule("cumsum", along(1))
 def _cumsum(x: Value, dim: int, dtype: Any = None) -> Value:
-    return accumulated(lambda array: np.cumsum(np.atleast_1d(array), dim), converted(x, dtype))
+    """The CPU adds in 32 bits or more, but other devices may not."""
+    x = converted(x, dtype).moved(np.atleast_1d)
+    replay = functools.partial(every_prefix, x.value, dim)
+    return accumulated(lambda array: np.cumsum(array, dim), x, x.shape[dim], replay)
 
 
 def _truth(function: Any, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
