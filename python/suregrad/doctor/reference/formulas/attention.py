@@ -27,6 +27,7 @@ _SYNONYMS = {"attn_bias": "attn_mask", "grad_out_": "grad_out"}
 # An exponential that is about to be rounded to 16 bits may be rough: torch's CPU kernel takes it
 # from a cubic, which is off by up to 1.1e-4. That shows in the float32 logsumexp.
 _ROUGH_EXPONENTIAL = 2.0**-12
+_MOST_COPIES = 1 << 16  # counting more would make long sequences too large to check
 
 
 class Sample(NamedTuple):
@@ -102,7 +103,7 @@ def temporaries(query: Any, key: Any, axes: Sequence[Axis], whole: Axis) -> list
     `axes` are the batch, the key heads and the sampled side. `whole` is the other side.
     """
     each = query.shape[1] // key.shape[1] * whole.size
-    return [(axes, 4 * each), (axes[:2], 2 * each * key.shape[3])]
+    return [(axes, 4 * each), (axes[:2], min(2 * each * key.shape[3], _MOST_COPIES))]
 
 
 def _register(name: str, is_backward: bool) -> None:
