@@ -91,7 +91,7 @@ class Call:
         return finish(result)
 
     def _is_unused(self, place):
-        """The total weight of a loss that is not reduced, and the lengths that attention repeats."""
+        """An unreduced loss's total weight, and the lengths that attention hands back."""
         name, (args, _) = formula_name(self.operation), self.before
         if name in ("nll_loss_forward", "nll_loss2d_forward"):
             return place == 1 and args[3] == 0
