@@ -27,6 +27,7 @@ _SYNONYMS = {"attn_bias": "attn_mask", "grad_out_": "grad_out"}
 # An exponential that is about to be rounded to 16 bits may be rough: torch's CPU kernel takes it
 # from a cubic, which is off by up to 1.1e-4. That shows in the float32 logsumexp.
 _ROUGH_EXPONENTIAL = 2.0**-12
+_MOST_COPIES = 1 << 16  # counting more would make long sequences too large to check
 
 
 class Sample(NamedTuple):
@@ -96,6 +97,15 @@ def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
     return {n: total(x.reshape(x.shape[0], heads, -1, *x.shape[2:]), 2) for n, x in found.items()}
 
 
+def temporaries(query: Any, key: Any, axes: Sequence[Axis], whole: Axis) -> list[Any]:
+    """For `Split.work`: the scores, and the keys and values, which each query head gets a copy of.
+
+    `axes` are the batch, the key heads and the sampled side. `whole` is the other side.
+    """
+    each = query.shape[1] // key.shape[1] * whole.size
+    return [(axes, 4 * each), (axes[:2], min(2 * each * key.shape[3], _MOST_COPIES))]
+
+
 def _register(name: str, is_backward: bool) -> None:
     schema = torch_private.schema(getattr(torch.ops.aten, name).default)
     names = [_SYNONYMS.get(each.name, each.name) for each in schema.arguments]
@@ -110,7 +120,6 @@ def _register(name: str, is_backward: bool) -> None:
             raise Unverifiable("devices differ on causal masks that are not square")
         batch, heads = Axis(query.shape[0]), Axis(key.shape[1])
         rows, columns = Axis(query.shape[2]), Axis(key.shape[2])
-        group = 4 * query.shape[1] // key.shape[1]
 
         def split(row: Axis | None, column: Axis | None, results: Sequence[int]) -> Split:
             sampled = row or column
@@ -124,7 +133,7 @@ def _register(name: str, is_backward: bool) -> None:
             numbered = {number: [batch, heads, sampled, None] for number in results}
             if not is_backward and "flash" in name:  # the others pad it
                 numbered[1] = [batch, heads, sampled]
-            work = [((batch, heads, sampled), group * (columns if row else rows).size)]
+            work = temporaries(query, key, (batch, heads, sampled), columns if row else rows)
             return Split({**keys, **axes}, numbered, work, {"rows": rows, "columns": columns})
 
         queries = split(rows, None, [0])
