@@ -73,7 +73,9 @@ def decomposition(operation: Any) -> Callable[..., Any] | None:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides what runs from autograd, autocast and every mode."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), autocast_off():
+    # The doctor enters this several times for each operation, mostly with no mode left to remove.
+    modes = _disable_current_modes() if has_modes() else contextlib.nullcontext()
+    with torch._C.DisableTorchFunction(), modes, torch.set_grad_enabled(False), autocast_off():
         yield
 
 

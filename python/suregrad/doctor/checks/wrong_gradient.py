@@ -34,6 +34,7 @@ from suregrad.doctor.trace.tape import BackwardPass, Entry
 # The relative error of a gradient that is noticed, and the one that rounding cannot explain.
 _EXACT, _TF32, _HALF = (0.02, 0.1), (0.05, 0.3), (0.25, 0.6)
 _MOST_PLAYBACKS = {True: 600, False: 40}  # to find the parameters, by whether the tape is small
+_UNSEEN = "their gradient is sparse, or passes through code that is not seen"
 _FIX = (
     "Look there for what makes backward differ from forward: a checkpoint that draws other random "
     "numbers the second time (keep preserve_rng_state=True), an extension or a write to .data that "
@@ -57,6 +58,22 @@ def _first_uses(backward: BackwardPass) -> dict[Tensor, Entry]:
             if leaf in backward.gradients and leaf.numel():
                 found.setdefault(leaf, entry)
     return found
+
+
+def _excused(trace: Trace, backward: BackwardPass) -> dict[Tensor, str]:
+    """The parameters whose gradient cannot be held to a playback, and why."""
+    found: dict[Tensor, str] = {}
+    for entry in backward.entries:
+        found.update(dict.fromkeys(entry.unrecorded, _UNSEEN))
+    done: set[Entry] = set()
+    for entry in reversed(backward.entries):
+        function = entry.name if entry.is_function else entry.place.function
+        is_surrogate = entry.is_surrogate or function in trace.operations.surrogates
+        if is_surrogate and entry.has_gradient and entry not in done:
+            done.update(behind := [*tape.ancestors(entry.refs), entry])
+            why = f"{function or entry.op} may not be meant to give the slope"
+            found.update(dict.fromkeys(tape.leaves_of(behind), why))
+    return {fsdp.sharded_parameter(leaf): why for leaf, why in found.items()}
 
 
 def _wrong_among(
@@ -98,6 +115,7 @@ class WrongGradient(Check):
     def __init__(self) -> None:
         self._tests: Counter[Hashable] = Counter()  # by the kind of pass
         self._verified: set[Tensor] = set()
+        self._idle: set[Tensor] = set()  # in a pass with no gradient but zeros, as on one rank
         self._unchecked: dict[Tensor, str] = {}
         self._finding: Finding | None = None
 
@@ -107,28 +125,19 @@ class WrongGradient(Check):
     def after_pass(self, trace: Trace, backward: BackwardPass) -> None:
         if not backward.wants_gradients or trace.has_numeric_error:
             return
-        if not all(scan.scan(x).finite for x in backward.gradients.values()):
+        summaries = {x: scan.scan(gradient) for x, gradient in backward.gradients.items()}
+        if not all(x.finite for x in summaries.values()):
             return  # a GradScaler will try again
+        if summaries and all(x.all_zero for x in summaries.values()):
+            self._idle.update(map(fsdp.sharded_parameter, summaries))
+            return
         self._tests[backward.kind] += 1
-        cut = set()
-        for entry in backward.entries:
-            behind, why = entry.unrecorded, "their gradient passes through code that is not seen"
-            function = entry.name if entry.is_function else entry.place.function
-            if entry.has_gradient and (
-                entry.is_surrogate or function in trace.operations.surrogates
-            ):
-                behind = list(tape.leaves_of([*tape.ancestors(entry.refs), entry]))
-                why = f"{function or entry.op} may not be meant to give the slope"
-            for leaf in behind:
-                cut.add(fsdp.sharded_parameter(leaf))
-                self._unchecked[fsdp.sharded_parameter(leaf)] = why
-        uses = {
-            x: y for x, y in _first_uses(backward).items() if fsdp.sharded_parameter(x) not in cut
-        }
+        excused, uses = _excused(trace, backward), _first_uses(backward)
+        uses = {x: use for x, use in uses.items() if fsdp.sharded_parameter(x) not in excused}
+        self._unchecked.update(excused)
         try:
-            if any(not scan.scan(backward.gradients[x]).all_zero for x in uses):
-                self._test(trace, backward, uses)
-                self._verified.update(map(fsdp.sharded_parameter, uses))
+            self._test(trace, backward, uses)
+            self._verified.update(map(fsdp.sharded_parameter, uses))
         except Unverifiable as reason:
             self._unchecked.update(dict.fromkeys(map(fsdp.sharded_parameter, uses), str(reason)))
 
@@ -165,8 +174,9 @@ class WrongGradient(Check):
         review.report.verified["gradient slope"] = len(self._verified & set(review.parameters))
         reasons: dict[str, list[Tensor]] = {}
         for x in review.parameters if review.trace.backward.passes else ():
-            if review.has_gradient(x) and x not in self._verified and self._finding is None:
-                why = self._unchecked.get(x, "they are sharded, or their gradient is not dense")
+            is_missed = x in self._unchecked or x not in self._idle
+            if is_missed and review.has_gradient(x) and not (x in self._verified or self._finding):
+                why = self._unchecked.get(x, _UNSEEN)
                 reasons.setdefault(why, []).append(x)
         for why, parameters in reasons.items():
             review.leave_unchecked(parameters, f"the loss's slope was not measured: {why}")

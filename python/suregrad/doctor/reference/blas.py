@@ -5,38 +5,21 @@ operations they would take the cores from torch's threads, and both would run at
 """
 
 import contextlib
-import ctypes
 import functools
-import itertools
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-_NUMPY_CORES = "numpy._core._multiarray_umath", "numpy.core._multiarray_umath"
-_OWN_POOL = 1  # from openblas_get_parallel. A build with OpenMP shares torch's threads instead.
+from threadpoolctl import ThreadpoolController
+
 _lock = threading.Lock()
 
 
-class Threads(NamedTuple):
-    get: Callable[[], int]
-    set: Callable[[int], None]
-
-
 @functools.cache
-def threads() -> Threads | None:
-    """OpenBLAS's thread count, or None if NumPy has no such pool or does not show it."""
-    paths = (getattr(sys.modules.get(name), "__file__", None) or "" for name in _NUMPY_CORES)
-    try:
-        numpy = ctypes.CDLL(next(path for path in paths if path.endswith(".so")))
-    except (OSError, StopIteration):
-        return None
-    for prefix, suffix in itertools.product(("scipy_", ""), ("64_", "")):
-        names = "get_parallel", "get_num_threads", "set_num_threads"
-        with contextlib.suppress(AttributeError):
-            kind, get, change = (getattr(numpy, f"{prefix}openblas_{x}{suffix}") for x in names)
-            return Threads(get, change) if kind() == _OWN_POOL else None
-    return None
+def pools() -> list[Any]:
+    """A build with OpenMP is left out, because it shares torch's threads."""
+    found = ThreadpoolController().select(internal_api="openblas").lib_controllers
+    return [pool for pool in found if pool.threading_layer == "pthreads"]
 
 
 @contextlib.contextmanager
@@ -45,14 +28,15 @@ def with_few_threads(long_products: bool) -> Iterator[None]:
 
     The count is the whole process's, so only the thread that changed it changes it back.
     """
-    pool = threads()
-    if pool is None or not _lock.acquire(blocking=False):
+    if not _lock.acquire(blocking=False):
         yield
         return
-    before = pool.get()
+    before = [(pool, pool.get_num_threads()) for pool in pools()]
     try:
-        pool.set(max(before // 2, 1) if long_products else 1)
+        for pool, count in before:
+            pool.set_num_threads(max(count // 2, 1) if long_products else 1)
         yield
     finally:
-        pool.set(before)
+        for pool, count in before:
+            pool.set_num_threads(count)
         _lock.release()

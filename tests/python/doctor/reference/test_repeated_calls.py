@@ -1,5 +1,7 @@
 """A call that is repeated many times is checked more cheaply, and still in every row and column."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -30,7 +32,8 @@ def test_one_wrong_row_or_column_is_found_at_a_late_call(name, dim):
 
 def test_numpy_gets_its_threads_back(monkeypatch):
     counts = [8]
-    monkeypatch.setattr(blas, "threads", lambda: blas.Threads(lambda: counts[-1], counts.append))
+    pool = SimpleNamespace(get_num_threads=lambda: counts[-1], set_num_threads=counts.append)
+    monkeypatch.setattr(blas, "pools", lambda: [pool])
     with blas.with_few_threads(long_products=True), blas.with_few_threads(long_products=False):
         pass
     with pytest.raises(KeyboardInterrupt), blas.with_few_threads(long_products=False):

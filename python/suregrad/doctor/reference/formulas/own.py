@@ -103,9 +103,10 @@ class LiveTokens:
                 z, slope = head.softcap * squashed, slope * (1 - squashed * squashed)
             yield entries, weight, z, slope
 
-    def _is_label(self, entries: slice) -> Array:
-        found: Array = self.labels[:, None] == np.arange(self.head.vocab)[entries]
-        return found
+    def _labels_in(self, entries: slice) -> tuple[Array, Array]:
+        """The rows whose label is among these entries, and its column in their tile."""
+        rows = np.flatnonzero((entries.start <= self.labels) & (self.labels < entries.stop))
+        return rows, self.labels[rows] - entries.start
 
     def stats(self) -> _Stats:
         lse = np.full(len(self.labels), -np.inf)
@@ -116,7 +117,8 @@ class LiveTokens:
             sum_exp = earlier + terms.sum(1)
             moment = earlier * expected + np.where(terms > 0, terms * z, 0).sum(1)
             lse, expected = top + np.log(sum_exp), np.where(sum_exp > 0, moment / sum_exp, 0)
-            picked += np.where(self._is_label(entries), z, 0).sum(1)
+            rows, columns = self._labels_in(entries)
+            picked[rows] = z[rows, columns]
             weighted += z @ self.class_weight[entries]
         return _Stats(lse - picked, lse * self.class_weight.sum() - weighted, lse, lse - expected)
 
@@ -129,8 +131,9 @@ class LiveTokens:
         to_weight, to_bias, terms = [], [], np.zeros(3)
         for entries, weight, z, slope in self.tiles():
             p = np.exp(z - lse)
-            surprise = np.where(p > 0, z - lse + stats.entropy[:, None], 0)
-            to_z = p * (of_p - entropy * surprise) - nll * self._is_label(entries)
+            surprise = np.where(p > 0, z - lse + stats.entropy[:, None], 0) if entropy.any() else 0
+            to_z, (rows, columns) = p * (of_p - entropy * surprise), self._labels_in(entries)
+            to_z[rows, columns] -= np.broadcast_to(nll, lse.shape)[rows, 0]
             to_z = slope * (to_z - smooth * self.class_weight[entries])
             if weight is None:
                 to_rows[:, entries] = to_z
