@@ -1,4 +1,4 @@
-"""What the doctor costs: a diagnosed step, a Monitor, the scan, and inspecting a checkpoint.
+"""What the doctor costs: a pre-flight, a Monitor, the scan, and inspecting a checkpoint.
 
 Usage: PYTHONPATH=examples python benchmarks/doctor.py [--model NAME]
 """
@@ -17,13 +17,17 @@ import transformers
 from safetensors.torch import save_file
 
 import suregrad
+from finetune import models
+from finetune.batches import Batch, collate, tokenize
 from finetune.losses import answer_loss, logits_of
+from finetune.records import read_records
 from suregrad.bench import measure
 from suregrad.doctor.scan import scan
 from suregrad.doctor.tools.inspection import inspect
 from workloads import answer_batch, lora
 
 CPU = torch.device("cpu")
+MONITORED_STEPS = 4
 
 
 def median_seconds(function: Callable[[], Any], repeats: int) -> float:
@@ -38,18 +42,19 @@ def monitor_seconds(model: Any, optimizer: Any, plain_step: Callable[[], None]) 
         marks.append(time.perf_counter())
 
     registrars = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    registrars += (model.register_forward_pre_hook,)
     handles = [register(mark) for register in registrars]
     with suregrad.Monitor(model, optimizer):
         handles += [register(mark) for register in registrars]
-        for _ in range(5):
+        for _ in range(MONITORED_STEPS):
             plain_step()
     for handle in handles:
         handle.remove()
-    return (sum(marks[1::2]) - sum(marks[::2])) / 5
+    return (sum(marks[1::2]) - sum(marks[::2])) / MONITORED_STEPS
 
 
-def training_costs(name: str, model: Any, diagnose: bool) -> None:
-    batch = answer_batch(model.config.vocab_size)
+def training_costs(name: str, model: Any, batch: Batch, diagnose: bool) -> None:
+    """As in the demo, the pre-flight runs on the fused model, and is compared with a stock step."""
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-4)
 
     def loss() -> torch.Tensor:
@@ -63,15 +68,25 @@ def training_costs(name: str, model: Any, diagnose: bool) -> None:
     plain_step()
     plain = median_seconds(plain_step, 3)
     share = monitor_seconds(model, optimizer, plain_step) / plain
-    print(f"{name}: a step takes {plain:.2f} s, and a Monitor adds {share:.2%}")
+    print(f"{name}: a stock step takes {plain:.2f} s, and a Monitor adds {share:.2%}")
     if not diagnose:
         return
     added = measure.peak_bytes(plain_step, CPU)[1]
+    suregrad.fuse(model, layers=True)
     start = time.perf_counter()
-    report, diagnosed = measure.peak_bytes(lambda: suregrad.diagnose(model, loss, optimizer), CPU)
-    steps = (time.perf_counter() - start) / 2 / plain
-    print(f"  a diagnosed step: {steps:.1f} plain steps, {diagnosed / added:.2f}x the added memory")
+    report, diagnosed = measure.peak_bytes(lambda: suregrad.preflight(model, loss, optimizer), CPU)
+    steps = (time.perf_counter() - start) / plain
+    suregrad.unfuse(model)
+    print(
+        f"  preflight: {steps:.1f} stock steps, {diagnosed / added:.2f}x the memory that one adds"
+    )
     print(f"  {report}")
+
+
+def demo_batch(name: str) -> Batch:
+    tokenizer = models.load(name, print)[2]
+    records = read_records(Path(models.__file__).with_name("bookings.jsonl"))
+    return collate([tokenize(record, tokenizer, 384) for record in records[:4]])
 
 
 def scan_speed() -> None:
@@ -107,8 +122,10 @@ def main() -> None:
     scan_speed()
     inspect_memory()
     model = transformers.AutoModelForCausalLM.from_pretrained(name).float().train()
-    training_costs("full", model, diagnose=False)
-    training_costs("LoRA", lora(model), diagnose=True)
+    batch = answer_batch(model.config.vocab_size)
+    training_costs("full, 4 x 384", model, batch, diagnose=False)
+    training_costs("LoRA, 4 x 384", model := lora(model), batch, diagnose=True)
+    training_costs("LoRA, the demo's batch", model, demo_batch(name), diagnose=True)
 
 
 if __name__ == "__main__":

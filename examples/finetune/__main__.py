@@ -153,10 +153,10 @@ def run(options: argparse.Namespace) -> int:
     optimizer = torch.optim.AdamW(compare.trainable(model), lr=options.learning_rate)
     console.print("\nPre-flight", style="bold")
     report = suregrad.preflight(
-        model, lambda: answer_loss(logits_of(model, batch), batch), optimizer
+        model.train(), lambda: answer_loss(logits_of(model, batch), batch), optimizer
     )
     console.print(str(report))
-    if not show_agreement(model, batch):
+    if not show_agreement(model.eval(), batch):
         console.print("The two do not agree, so training would mean nothing.", style="red")
         return 1
     console.print("\nTraining", style="bold")

@@ -1,6 +1,7 @@
 """`diagnose` and `preflight`: a few real steps under the doctor, undone afterwards."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -174,7 +175,7 @@ def diagnose(
     steps: int = 2,
     save_to: Folder = None,
 ) -> Report:
-    """Runs real training steps, checks each operation against float64, and undoes them.
+    """Runs real training steps, looks for faulty kernels and mistakes in them, and undoes them.
 
     Args:
         model: Its parameters, buffers, gradients and hooks are left as they were, and so are the
@@ -227,7 +228,12 @@ def preflight(
     steps: int = 2,
     save_to: Folder = None,
 ) -> Report:
-    """The same as `diagnose`, but raises `PreflightError` unless the report is ok."""
+    """The same as `diagnose`, but raises `PreflightError` unless the report is ok.
+
+    If it is ok, any warnings are printed to standard error.
+    """
     report = diagnose(model, step, optimizer, steps=steps, save_to=save_to)
     report.raise_on_error()
+    for finding in report.findings:
+        print(f"suregrad {finding}", file=sys.stderr)
     return report

@@ -138,7 +138,8 @@ def _padding(backward: BackwardPass, aligned: Alignment) -> _Padding:
 
 def _configured(backward: BackwardPass, name: str) -> list[Any]:
     """The ids that a transformers config gives this name."""
-    modules = [x for call in backward.calls for x in (call.module, *call.module.children())]
+    models = [call.module for call in backward.calls]
+    modules = models + [child for model in models for child in model.children()]
     ids = [getattr(getattr(module, "config", None), name, None) for module in modules]
     return [x for each in ids for x in (each if isinstance(each, list) else [each])]
 

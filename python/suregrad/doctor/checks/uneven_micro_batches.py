@@ -33,7 +33,7 @@ class _MicroBatch(NamedTuple):
 
 
 class UnevenMicroBatches(Check):
-    order = 48
+    order = 49
     subject = "the weights of micro-batches"
 
     def __init__(self) -> None:

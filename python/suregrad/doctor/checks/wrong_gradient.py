@@ -173,7 +173,7 @@ class WrongGradient(Check):
         review.report.findings += [self._finding] if self._finding else []
         review.report.verified["gradient slope"] = len(self._verified & set(review.parameters))
         reasons: dict[str, list[Tensor]] = {}
-        for x in review.parameters if review.trace.backward.passes else ():
+        for x in review.parameters:
             is_missed = x in self._unchecked or x not in self._idle
             if is_missed and review.has_gradient(x) and not (x in self._verified or self._finding):
                 why = self._unchecked.get(x, _UNSEEN)

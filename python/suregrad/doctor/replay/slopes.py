@@ -28,6 +28,7 @@ _LADDERS = (
     (torch.float32, (2.0**-8, 2.0**-5, 2.0**-11)),
     (torch.float64, (2.0**-19, 2.0**-22)),
 )
+_NOISE_PERIOD = 65_537  # a prime, so that no two rows of a weight get the same noise
 _SIZE_AT_ZERO = 0.01  # of a weight that starts at zero
 
 
@@ -41,17 +42,36 @@ class Slope(NamedTuple):
         return not abs(self.measured - 1) <= tolerance + self.doubt
 
 
+class _Shift(NamedTuple):
+    """One leaf's part of a direction. Being as large as the leaf, it is made anew for each use."""
+
+    gradient: Tensor
+    seed: int
+    of_noise: float
+    of_gradient: float
+
+    def noise(self) -> Array:
+        count = min(self.gradient.numel(), _NOISE_PERIOD)
+        return np.resize(
+            np.random.default_rng(self.seed).standard_normal(count), self.gradient.shape
+        )
+
+    def values(self) -> Tensor:
+        values = self.of_noise * self.noise() + self.of_gradient * host.values(self.gradient)
+        return torch.from_numpy(np.asarray(values, np.float32))
+
+
 class _Moved(Playback):
     """Kinks stay on the side that they were on, so that the loss is smooth round the weights."""
 
-    shifts: dict[Tensor, Tensor]
+    shifts: dict[Tensor, _Shift]
     step = 0.0
 
     def leaf(self, ref: Ref, values: Tensor) -> Tensor:
         if ref.leaf not in self.shifts or not self.step:
             return values
         moved = values.new_empty_strided(values.shape, values.stride()).copy_(values)
-        return moved.add_(self.shifts[ref.leaf].to(values.device), alpha=self.step)
+        return moved.add_(self.shifts[ref.leaf].values().to(values.device), alpha=self.step)
 
     def instead(self, entry: Entry, args: list[Any]) -> Tensor | None:
         if entry.name == "embedding" and len(args) > 2 and args[2] >= 0:
@@ -84,7 +104,7 @@ def _size(weight: Tensor) -> float:
 class SlopeTest:
     def __init__(self, backward: BackwardPass, leaves: Collection[Tensor], progress: Progress):
         self._backward, self._progress = backward, progress
-        self._generator = np.random.default_rng(0)
+        self._seeds = itertools.count()
         self.playbacks = 0
         # How far each leaf moves, and how much that would change the loss along its gradient.
         kept = {ref.leaf: ref.kept for x in backward.entries for ref in x.refs if ref.kept}
@@ -95,18 +115,20 @@ class SlopeTest:
         self._most = max(typical, 0.03 * max(self.effects.values(), default=0.0))
         self._centres: dict[torch.dtype | None, float] = {}
 
-    def _direction(self, leaves: Collection[Tensor]) -> tuple[dict[Tensor, Tensor], float]:
+    def _direction(self, leaves: Collection[Tensor]) -> tuple[dict[Tensor, _Shift], float]:
         """A shift of each leaf, and the slope that the gradients predict along them."""
         effects = {x: min(self.effects[x], self._most) for x in leaves}
         predicted, shifts = math.hypot(*effects.values()), {}
         for leaf, effect in effects.items():
-            shift: Array = self._generator.standard_normal(tuple(leaf.shape), np.float32)
+            gradient, size = self._backward.gradients[leaf], self._sizes[leaf]
+            shift = _Shift(gradient, next(self._seeds), size, 0.0)
             if effect:
-                gradient = host.values(self._backward.gradients[leaf])
-                unit = gradient / (self.effects[leaf] / self._sizes[leaf])
-                along = effect / predicted - float((shift * unit).sum())
-                shift = (shift + along * unit) * (effect / self.effects[leaf])
-            shifts[leaf] = torch.from_numpy(np.asarray(shift * self._sizes[leaf], np.float32))
+                # Takes out what the noise has along the gradient, and puts in this leaf's share.
+                norm = self.effects[leaf] / size
+                own = float(np.vdot(shift.noise(), host.values(gradient))) / norm
+                size *= effect / self.effects[leaf]
+                shift = _Shift(gradient, shift.seed, size, size * (effect / predicted - own) / norm)
+            shifts[leaf] = shift
         return shifts, predicted
 
     def loss(self, dtype: torch.dtype | None, shifts: Any = None, step: float = 0.0) -> float:

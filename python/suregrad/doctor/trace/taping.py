@@ -82,7 +82,9 @@ class Taping(Listener):
         ledger.call = call
         for tensor in filter(is_float, call.arguments if call.grad_enabled else ()):
             version, whole = ledger.version(tensor), whole_storage(tensor)
-            is_new = not tensor.requires_grad and (version is None or version.writer.name == INPUT)
+            # A loop over the steps of one sequence shares the entry of its first step.
+            is_next_batch = version and version.writer.name == INPUT and tensor.ndim > 2
+            is_new = not tensor.requires_grad and (version is None or is_next_batch)
             if is_new and 0 < len(whole) <= max(_LARGEST_INPUT_STORAGE, 4 * tensor.numel()):
                 given = [Ref(Layout.of(whole), kept=ledger.keep(whole))]
                 entry = Entry(next(ledger.numbers), INPUT, torch.clone, call.caller, given, {})

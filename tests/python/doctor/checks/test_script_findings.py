@@ -129,7 +129,7 @@ def test_probabilities_given_to_kl_div():
     assert suregrad.diagnose(*setup(torch.log_softmax)).findings == []
 
 
-def test_a_step_may_leave_the_zeroing_to_its_caller():
+def test_a_step_may_leave_the_zeroing_to_its_caller(capsys):
     model, loss, optimizer = classifier(mlp())
 
     def step():
@@ -138,6 +138,7 @@ def test_a_step_may_leave_the_zeroing_to_its_caller():
 
     (finding,) = suregrad.preflight(model, step, optimizer).findings
     assert (finding.kind, finding.severity) == ("bad_accumulation", "warning")
+    assert "suregrad warning: bad_accumulation" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("unscales", [False, True])

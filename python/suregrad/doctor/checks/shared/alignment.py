@@ -3,6 +3,7 @@
 A model of floats, such as a forecaster, is treated alike: each vector of features is a token.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -130,15 +131,22 @@ def _on_grids(score: Score, source: Source, labels: Array) -> Iterator[Alignment
                     yield Alignment(score, source, time, samples, places, shift)
 
 
-def _by_runs(score: Score, source: Source, labels: Array) -> Iterator[Alignment]:
-    """For a loss that takes only some rows: those that are not ignored, or a chunk."""
+def _runs_in(source: Source) -> dict[bytes, int]:
+    """Where each run of tokens starts, counted over the whole batch, or -1 if it occurs twice."""
     assert source.tokens is not None
     length, where = source.grid[1], dict[bytes, int]()
     for sample, tokens in enumerate(source.tokens):
         for place in range(length - _RUN + 1):
             run = tokens[place : place + _RUN].tobytes()
             where[run] = -1 if run in where else sample * length + place
-    found = np.full(len(labels), -1)
+    return where
+
+
+def _by_runs(
+    score: Score, source: Source, labels: Array, where: dict[bytes, int]
+) -> Iterator[Alignment]:
+    """For a loss that takes only some rows: those that are not ignored, or a chunk."""
+    found, length = np.full(len(labels), -1), source.grid[1]
     for row in np.flatnonzero(score.counts):
         if (start := where.get(labels[row : row + _RUN].tobytes(), -1)) >= 0:
             found[row : row + _RUN] = start + np.arange(_RUN)
@@ -153,10 +161,12 @@ def alignments(backward: BackwardPass) -> list[Alignment]:
     if alignments not in backward.shared:
         found: list[Alignment] = []
         for source in reversed([x for x in sources(backward) if x.tokens is not None]):
+            runs = functools.cache(functools.partial(_runs_in, source))
             for score in scores(backward):
                 if (labels := _labels(score, source)) is not None:
                     grids = list(_on_grids(score, source, labels))
-                    found += grids or (_by_runs(score, source, labels) if source.is_text else ())
+                    is_loose = source.is_text and not grids
+                    found += _by_runs(score, source, labels, runs()) if is_loose else grids
         backward.shared[alignments] = sorted(found, key=lambda x: x.shift not in (1, None))
     result: list[Alignment] = backward.shared[alignments]
     return result

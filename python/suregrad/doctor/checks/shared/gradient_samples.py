@@ -1,14 +1,21 @@
 """A few elements of a gradient: enough to tell later whether it was kept, scaled or cleared."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from suregrad.distributed import fsdp
 from suregrad.doctor import host
 from suregrad.doctor.host import Array
+from suregrad.doctor.trace import tape
+from suregrad.doctor.trace.inventory import memory_of
+from suregrad.doctor.trace.record import Trace
+from suregrad.doctor.trace.tape import BackwardPass
 
-_ELEMENTS = 256
+_ELEMENTS, _PARAMETERS = 256, 4
+NORMS = ("linalg_vector_norm", "_foreach_norm", "norm")  # the operations with which clipping begins
 
 # What to say, and the fix.
 NEVER_ZEROED = (
@@ -57,3 +64,21 @@ class GradientSample(NamedTuple):
         return (
             factor if np.linalg.norm(now - factor * before) <= 0.02 * np.linalg.norm(now) else None
         )
+
+
+def memory(parameter: Tensor) -> object | None:
+    """The storage of its gradient."""
+    return None if parameter.grad is None else memory_of(host.local(parameter.grad))
+
+
+def reached(trace: Trace, backward: BackwardPass) -> list[Tensor]:
+    """The parameters that a pass adds to, or all of them if the tape does not show which."""
+    leaves = dict.fromkeys(map(fsdp.sharded_parameter, tape.leaves_of(backward.entries)))
+    trainable = trace.inventory.trainable or list(leaves)
+    return [x for x in trainable if x in leaves] or trainable
+
+
+def of_a_few(parameters: list[Tensor]) -> list[GradientSample]:
+    """Of the last few that have a gradient, which is enough: they are all treated alike."""
+    samples = map(GradientSample.of, reversed(parameters))
+    return list(itertools.islice((x for x in samples if x.is_telling), _PARAMETERS))
