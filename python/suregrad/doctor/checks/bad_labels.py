@@ -25,6 +25,7 @@ from suregrad.doctor.report import ERROR, WARNING, Finding
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass
 
+_MIXERS = ("attention", "bmm", "convolution", "rnn", "lstm")  # operations that read other tokens
 _SHIFT_ONCE = (
     "Shift exactly once, so that logits[:, t] is scored against input[:, t + 1]. Most causal "
     "models of transformers shift the labels themselves, and want them equal to the input ids. "
@@ -62,7 +63,10 @@ def _misplaced(offset: int, is_certain: bool) -> _Trouble:
 def _shift(probe: Probe) -> _Trouble | None:
     aligned, lag = probe.aligned, probe.lag
     if lag is not None and lag > 1 and (probe.rows & (aligned.places == probe.start + 1)).any():
-        # A head of its own on a frozen model may be meant to look ahead.
+        # New heads on a frozen model may be meant to look ahead, and so may its adapters.
+        mixers = [x for x in probe.influence.entries if any(y in x.name for y in _MIXERS)]
+        if mixers and not any(x.has_gradient for x in mixers):
+            return None
         return _misplaced(lag, is_certain=aligned.source.entry.has_gradient)
     if probe.offset is None or probe.offset > 0:
         return None
@@ -146,7 +150,7 @@ def _configured(backward: BackwardPass, name: str) -> list[Any]:
 
 def _scored_places(aligned: Alignment) -> Array:
     """[batch, time]: the tokens that are scored as labels."""
-    scored = np.zeros(aligned.tokens.shape, bool)
+    scored: Array = np.zeros(aligned.tokens.shape, bool)
     rows = aligned.score.counts & (aligned.samples >= 0)
     rows &= (aligned.places >= 0) & (aligned.places < scored.shape[1])
     scored[aligned.samples[rows], aligned.places[rows]] = True
@@ -159,7 +163,10 @@ def _scored_padding(
     entry, lengths = aligned.source.entry, padding.lengths
     padding_idx = entry.args[2:3] if entry.name == "embedding" else []
     is_declared = padding.token in padding_idx + _configured(backward, "pad_token_id")
-    is_rare = (aligned.tokens == padding.token).sum() <= 1.25 * lengths.sum()
+    tokens, is_text = aligned.tokens, ~(padding.leading | padding.trailing)
+    repeats = (tokens[:, 1:] == tokens[:, :-1])[is_text[:, 1:]]  # runs are no sign if text has them
+    is_rare = (tokens[is_text] == padding.token).sum() <= lengths.sum() / 4
+    is_rare &= 4 * repeats.sum() < repeats.size
     is_plain = is_next_token and is_rare and lengths.max() >= 4 and lengths.min() < lengths.max()
     scored = _scored_places(aligned) & (padding.leading | padding.trailing & ~padding.first)
     if scored.sum() < 2 or not (padding.attended is not None or is_declared or is_plain):

@@ -1,9 +1,9 @@
 """Gradients are clipped or unscaled at the wrong moment.
 
 Observes:  the operations that write to a few gradients, from one backward pass to the next.
-Concludes: `bad_accumulation`, if they are clipped between micro-batches, after the step, or while a
-           GradScaler's scale is still on them; or if that scale is never taken off. A
-           `wrong_gradient` warning, if one changes before the step with no operation.
+Concludes: `bad_accumulation`, if they are clipped before backward, between micro-batches, after the
+           step, or while a GradScaler's scale is still on them; or if that scale is never taken
+           off. A `wrong_gradient` warning, if one changes before the step with no operation.
 Excuses:   clipping of scaled gradients to a limit that is scaled too.
 """
 
@@ -18,11 +18,11 @@ from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings, gradient_samples
 from suregrad.doctor.checks.shared.gradient_samples import GradientSample
 from suregrad.doctor.replay.state import live_instances
-from suregrad.doctor.report import ERROR, WARNING, Finding
+from suregrad.doctor.report import ERROR, OPTIMIZER, WARNING, Finding
 from suregrad.doctor.trace.dispatch import UNSCALE
 from suregrad.doctor.trace.events import OperationCall
 from suregrad.doctor.trace.inventory import groups_of, memory_of
-from suregrad.doctor.trace.places import Place
+from suregrad.doctor.trace.places import Line, Place
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass
 
@@ -35,6 +35,11 @@ _CLIPPED_EARLY = (
 _CLIPPED_LATE = (
     "The gradients are clipped after the optimizer has used them, so the clipping does nothing.",
     "Clip between backward() and optimizer.step().",
+)
+_CLIPS_NOTHING = (
+    "clip_grad_norm_ finds no gradients here, so the clipping does nothing.",
+    "Clip after backward() and before optimizer.step(). Call model.parameters() anew each time: "
+    "it is a generator, which can be read only once.",
 )
 _STILL_SCALED = (
     "The loss was multiplied by a GradScaler's scale, but the optimizer steps on gradients that "
@@ -77,6 +82,7 @@ class Clipping(Check):
     def __init__(self) -> None:
         self._gradients: list[_Gradient] = []
         self._findings: dict[str, Finding] = {}
+        self._clips: dict[tuple[Line, ...], bool] = {}  # whether each has only ever been idle
         self._is_scaled: bool | None = None
         self._in_step = self._took_norm = False
 
@@ -98,6 +104,12 @@ class Clipping(Check):
         samples = gradient_samples.of_a_few(gradient_samples.reached(trace, backward))
         self._gradients = [_Gradient(sample, backward.place) for sample in samples]
         self._in_step = self._took_norm = False
+
+    def on_operation(self, call: OperationCall) -> None:
+        """With no gradient to clip, all that clip_grad_norm_ does is to make a 0 to return."""
+        if call.place.torch_function == "clip_grad_norm_":
+            is_idle = call.about.name == "lift_fresh" or not self._gradients
+            self._clips[call.place.lines] = self._clips.get(call.place.lines, True) and is_idle
 
     def before_kernel(self, call: OperationCall) -> None:
         if self._in_step or not self._gradients:
@@ -148,5 +160,7 @@ class Clipping(Check):
         self._in_step = self._took_norm = False
 
     def conclude(self, review: Review) -> None:
+        for lines in (x for x, is_idle in self._clips.items() if is_idle):
+            self._note(review.trace, Place(OPTIMIZER, lines=lines), WARNING, _CLIPS_NOTHING)
         if review.root is None and review.trace.optimizer.steps:
             review.report.findings += self._findings.values()

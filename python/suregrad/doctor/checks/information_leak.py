@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 import numpy as np
+from torch import nn
 
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import alignment, findings, probes, scores
@@ -51,7 +52,10 @@ def _finding(
 
 def _is_meant(backward: BackwardPass, where: Entry | None) -> bool:
     """Whether samples meet only in the loss, as in a contrastive one, or are shuffled by index."""
-    return where is None or where in scores.loss_arithmetic(backward) or where.name in _SHUFFLES
+    if where is None or where.name in _SHUFFLES:
+        return True
+    in_layer = any(isinstance(x, nn.RNNBase | nn.RNNCellBase) for x in where.place.modules)
+    return not in_layer and where in scores.loss_arithmetic(backward)
 
 
 def _among_tokens(trace: Trace, backward: BackwardPass, probe: Probe) -> Finding | None:

@@ -60,8 +60,12 @@ def _raw_pixels(call: OperationCall) -> str | None:
     if not any(each.requires_grad for each in call.inputs) and x.ndim < 4:
         return None
     values = host.take(x, host.spread(x.numel(), _SAMPLE))
-    are_pixels = x.ndim >= 4 or (x.shape[-1] >= 48 and not (values % 1).any())
-    if not (are_pixels and values.min() >= 0 and 128 < values.max() <= 255 and values.mean() > 8):
+    are_bytes = values.min() >= 0 and values.max() <= 255 and values.mean() > 8
+    if x.ndim >= 4:  # a mean and deviation meant for values up to 1 may have been applied too
+        are_pixels = are_bytes or values.mean() > 30
+    else:
+        are_pixels = are_bytes and x.shape[-1] >= 48 and not (values % 1).any()
+    if not (are_pixels and values.max() > 128):
         return None
     return (
         f"This layer reads values from {values.min():g} to {values.max():g}, as of images that "

@@ -50,6 +50,9 @@ class Zeroing(Check):
         self._leaves: set[Tensor] = set()  # of the last pass
         self._memory: Any = WeakIdKeyDictionary()  # of all the gradients that it left
         self._was_used = False  # they have served a purpose
+        self._took_norm = False
+        self._inputs: list[Tensor] = []  # all the running pass's leaves, parameters or not
+        self._kept: list[str] = []  # the parameters that held a gradient when one was carried
         self._never_zeroed: Finding | None = None
         self._discarded: Finding | None = None
 
@@ -63,10 +66,17 @@ class Zeroing(Check):
                 self._carried[parameter] = severity if factor == 1 else severity and WARNING
             elif is_repeat and not (self._was_used or gradient.applied):
                 lost.append(gradient)
+        if any(self._carried.values()) and not self._kept:
+            samples = map(GradientSample.of, trace.inventory.trainable)
+            self._kept = trace.inventory.names_of(x.parameter for x in samples if x.is_telling)
         if lost and any(x.sample.parameter in trace.inventory.optimized for x in lost):
-            is_habit = self._discarded is not None and lost[0].place.lines == backward.place.lines
-            severity = ERROR if is_habit else WARNING
-            self._discarded = findings.at(trace, lost[0].place, _KIND, severity, *DISCARDED)
+            self._note_discarded(trace, lost[0].place, lost[0].place.lines == backward.place.lines)
+
+    def _note_discarded(self, trace: Trace, place: Place, is_one_loop: bool) -> None:
+        if is_one_loop or not self._took_norm:
+            severity = ERROR if is_one_loop and self._discarded else WARNING
+            place = trace.backward.zeroed_at or place
+            self._discarded = findings.at(trace, place, _KIND, severity, *DISCARDED)
 
     def after_pass(self, trace: Trace, backward: BackwardPass) -> None:
         reached = gradient_samples.reached(trace, backward)
@@ -76,16 +86,22 @@ class Zeroing(Check):
             carried = self._carried.get(sample.parameter)
             self._gradients[sample.parameter] = _Gradient(sample, backward.place, carried)
         self._memory.clear()
-        for leaf in (x for x in {*reached, *self._leaves} if x.grad is not None):
+        for leaf in (x for x in {*reached, *self._inputs} if x.grad is not None):
             self._memory[gradient_samples.memory(leaf)] = None
-        self._was_used = False
+        self._was_used = self._took_norm = False
+        self._inputs = []
+
+    def on_leaf(self, leaf: Tensor) -> None:
+        self._inputs.append(leaf)
 
     def before_kernel(self, call: OperationCall) -> None:
         if self._was_used or not call.inputs or torch_private.backward_task() >= 0:
             return
         if call.about.written:
             self._was_used = call.trace.inventory.parameter_behind(call.inputs[0]) is not None
-        if call.about.name not in gradient_samples.NORMS:  # those are for clipping or a log
+        if call.about.name in gradient_samples.NORMS:  # for clipping, or for a log
+            self._took_norm = True
+        else:
             read = (x for key, x in call.given.tensors() if key not in call.about.written)
             self._was_used |= any(memory_of(x) in self._memory for x in read)
 
@@ -116,5 +132,7 @@ class Zeroing(Check):
             gradient.applied = gradient.applied and WARNING
 
     def conclude(self, review: Review) -> None:
+        if self._never_zeroed is not None:
+            self._never_zeroed.parameters = self._kept
         if review.root is None and review.trace.optimizer.steps:
             review.report.findings += filter(None, [self._never_zeroed, self._discarded])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from suregrad._core.patching import patched
 from suregrad.doctor import host, scan
+from suregrad.doctor.trace.places import Place
 from suregrad.doctor.trace.provenance import GRADIENTS, Provenance, Zeros
 
 
@@ -50,6 +51,7 @@ class BackwardRecord:
         self.passes = 0
         self.leaves: set[Tensor] = set()  # every nn.Parameter that a loss depends on
         self.gradients: defaultdict[Tensor, GradientHistory] = defaultdict(GradientHistory)
+        self.zeroed_at: Place | None = None  # the last call of zero_grad() since a pass ended
         self.covers_all_shards = False  # `gradients` includes what the other ranks saw
 
     def read(self, parameters: Iterable[Tensor]) -> set[Tensor]:

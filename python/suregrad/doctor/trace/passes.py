@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from suregrad._core import torch_private
 from suregrad._core.patching import patched
 from suregrad.doctor import host
-from suregrad.doctor.report import BACKWARD, FORWARD
+from suregrad.doctor.report import BACKWARD, FORWARD, OPTIMIZER
 from suregrad.doctor.trace import places, tape
 from suregrad.doctor.trace.events import Listener, OperationCall
 from suregrad.doctor.trace.record import Trace
@@ -55,7 +56,17 @@ class PassTracer(Listener):
             # These can read a tensor without the dispatcher, as torch.tensor([a, b]) does.
             for name in ("numpy", "tolist", "__float__"):
                 stack.enter_context(patched(Tensor, name, self._exporting(getattr(Tensor, name))))
+            for owner in (Optimizer, nn.Module):
+                stack.enter_context(patched(owner, "zero_grad", self._zeroing(owner.zero_grad)))
             yield
+
+    def _zeroing(self, method: Any) -> Any:
+        @functools.wraps(method)
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            self._trace.backward.zeroed_at = places.model_caller()._replace(phase=OPTIMIZER)
+            return method(*args, **kwargs)
+
+        return zero_grad
 
     # ---- Backward passes -------------------------------------------------------------------------
 
@@ -88,6 +99,7 @@ class PassTracer(Listener):
             for listener in self._listeners:
                 listener.after_pass(self._trace, backward)
         self._taping.ledger.gathered.clear()
+        self._trace.backward.zeroed_at = None
         for entry in () if retain_graph or create_graph else backward.entries:
             # Autocast keeps its casts of the weights for later passes, and so must the tape.
             if not (entry.name == "_to_copy" and entry.refs[0].writer is None):

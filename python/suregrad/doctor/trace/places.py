@@ -42,7 +42,7 @@ class Place(NamedTuple):
     modules: tuple[nn.Module, ...] = ()  # the innermost first
     lines: tuple[Line, ...] = ()  # the innermost line outside torch, then the user's own line
     function: str | None = None  # the custom Function that is running
-    torch_function: str = ""  # the one of torch.nn.functional, such as "kl_div"
+    torch_function: str = ""  # of torch.nn.functional, such as "kl_div", or "clip_grad_norm_"
 
 
 @dataclass(eq=False)
@@ -70,7 +70,8 @@ def _role(code: CodeType) -> int:
         return _MODULE_CALL
     if torch_private.is_compiled_call(code):
         return _COMPILED_CALL
-    if name == nn.functional.__file__:
+    clips = code.co_name == "clip_grad_norm_" and name.startswith(_HIDDEN_FOLDERS)
+    if clips or name == nn.functional.__file__:
         return _FUNCTIONAL
     installed = "site-packages" in name or "dist-packages" in name
     standard = not installed and name.startswith((sysconfig.get_path("stdlib"), "<frozen"))
@@ -125,7 +126,8 @@ def running_hook() -> Place | None:
     while frame is not None and frame.f_code is not torch_private.ENGINE_CALL:
         is_users = _role(frame.f_code) in (_OWN, _LIBRARY)
         is_mode = is_users and frame.f_code.co_name == _MODE
-        if is_mode or frame.f_code is torch_private.FUNCTION_BACKWARD:
+        is_recomputing = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if is_mode or is_recomputing or frame.f_code is torch_private.FUNCTION_BACKWARD:
             return None
         lines += [(frame.f_code.co_filename, frame.f_lineno)] * is_users
         frame = frame.f_back
@@ -252,7 +254,7 @@ class Locator:
         if modules:
             self.optimizing = False
         if self.optimizing and not grad_enabled:
-            return Place(OPTIMIZER, modules, lines)
+            return Place(OPTIMIZER, modules, lines, None, torch_function)
         place = Place(FORWARD, modules, lines, function, torch_function)
         self._nodes.setdefault(torch_private.latest_node_number(), place)
         self._recomputed.clear()

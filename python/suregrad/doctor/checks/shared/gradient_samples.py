@@ -14,7 +14,7 @@ from suregrad.doctor.trace.inventory import memory_of
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass
 
-_ELEMENTS, _PARAMETERS = 256, 4
+_ELEMENTS, _PARAMETERS = 256, 3
 NORMS = ("linalg_vector_norm", "_foreach_norm", "norm")  # the operations with which clipping begins
 
 # What to say, and the fix.
@@ -79,6 +79,9 @@ def reached(trace: Trace, backward: BackwardPass) -> list[Tensor]:
 
 
 def of_a_few(parameters: list[Tensor]) -> list[GradientSample]:
-    """Of the last few that have a gradient, which is enough: they are all treated alike."""
-    samples = map(GradientSample.of, reversed(parameters))
-    return list(itertools.islice((x for x in samples if x.is_telling), _PARAMETERS))
+    """Of the first and last few that have a gradient. A script treats the others alike."""
+    found: dict[Tensor, GradientSample] = {}
+    for ordered in (parameters, parameters[::-1]):
+        telling = (x for x in map(GradientSample.of, ordered) if x.is_telling)
+        found.update((x.parameter, x) for x in itertools.islice(telling, _PARAMETERS))
+    return list(found.values())

@@ -21,7 +21,7 @@ from suregrad.doctor.host import Array
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference.rules import Unverifiable
 from suregrad.doctor.replay.playback import Playback
-from suregrad.doctor.trace.tape import Entry, Ref
+from suregrad.doctor.trace.tape import INPUT, Entry, Ref
 
 # Shares of the largest change of any row: above rounding noise, and beyond all doubt.
 NOTICED, CERTAIN = 1e-4, 1e-3
@@ -29,9 +29,14 @@ _FEATURES = 32  # of each row that are compared
 _STATISTICS = ("mean", "sum", "var", "std", "var_mean", "std_mean", "amax", "amin", "max", "min")
 
 
-def _is_over_batch(entry: Entry) -> bool:
+def _is_over_batch(entry: Entry, grid: tuple[int, int]) -> bool:
+    if entry.name not in _STATISTICS:
+        return False
     dims = entry.args[1] if len(entry.args) > 1 else entry.kwargs.get("dim")
-    return entry.name in _STATISTICS and (not dims or (isinstance(dims, list) and 0 in dims))
+    shape, sizes = entry.args[0].shape, (grid[0], grid[0] * grid[1])
+    is_stack = shape[1:3] == grid or shape[1:2] == sizes[1:]  # of streams or experts
+    is_first = isinstance(dims, list) and 0 in dims and shape and shape[0] in sizes
+    return dims in (None, []) or bool(is_first and not is_stack)
 
 
 def _sketch(values: Tensor, features: int) -> Array:
@@ -71,7 +76,7 @@ class Influence(Playback):
             noise = np.random.default_rng(0).uniform(-0.7, 0.7, values.shape)
             noise *= self._disturbed.reshape(*self._disturbed.shape, *[1] * (values.ndim - 2))
             values.copy_(values * torch.from_numpy(1 + noise).to(values.dtype).to(values.device))
-        elif self._batch_first and _is_over_batch(entry):
+        elif self._batch_first and _is_over_batch(entry, self._source.grid):
             views = [self.view(x.slot, x.layout) for x in results]
             for view, held in zip(
                 views, self._held.setdefault(entry, [x.clone() for x in views]), strict=True
@@ -121,8 +126,18 @@ class Influence(Playback):
             change = _distance(before, runs[1][entry])
             places = closed.reshape(-1) if len(change) == closed.size else closed.all(1)
             if (change[places] > NOTICED * change.max()).any():
-                return entry
+                return _before_copies(entry)
         return None
+
+
+def _before_copies(entry: Entry) -> Entry:
+    """A copy only brings a leak back to the inputs' layout, where it can be seen."""
+    while entry.name in ("clone", "_to_copy", "cat", "stack"):
+        writers = [x.writer for x in entry.refs if x.writer is not None and not x.is_stopped]
+        if not writers or all(x.name == INPUT for x in writers):
+            break
+        entry = max(writers, key=lambda writer: writer.number)
+    return entry
 
 
 def _distance(before: Array, after: Array) -> Array:

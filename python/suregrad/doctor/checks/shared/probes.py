@@ -122,8 +122,12 @@ def _probes(backward: BackwardPass, group: list[Alignment], progress: Progress) 
             yield probe._replace(offset=int(aligned.places[row]) - probe.start)
 
 
+def _mixes_samples(found: list[Probe]) -> bool:
+    return any(x.in_other_samples > NOTICED for x in found)
+
+
 def _is_sound(found: list[Probe]) -> bool:
-    leaks = any(max(x.in_earlier_rows, x.in_other_samples) > NOTICED for x in found)
+    leaks = _mixes_samples(found) or any(x.in_earlier_rows for x in found)
     return any(x.lag == 1 for x in found) and not leaks
 
 
@@ -132,10 +136,19 @@ def _best_reading(backward: BackwardPass, progress: Progress) -> list[Probe]:
     for each in alignment.alignments(backward):
         groups.setdefault((each.source.entry, each.time), {}).setdefault(each.score.entry, each)
     likeliest: list[Probe] = []
+    failure = None
     for group in list(groups.values())[:_MOST_READINGS]:
-        if _is_sound(found := list(_probes(backward, list(group.values()), progress))):
+        try:
+            found = list(_probes(backward, list(group.values()), progress))
+        except Unverifiable as reason:  # as for a second embedding, behind a gate that is shut
+            failure, found = reason, []
+        if _is_sound(found):
             return found
-        likeliest = likeliest or found
+        # Labels that are not shifted do not show which dimension is time, but the flow does.
+        if not likeliest or (found and _mixes_samples(likeliest) and not _mixes_samples(found)):
+            likeliest = found
+    if failure is not None and not likeliest:
+        raise failure
     return likeliest
 
 
