@@ -171,3 +171,39 @@ def clipped_after_each_micro_batch(wrong):
         optimizer.step()
 
     return Program(model, step=step, optimizers=[optimizer])
+
+
+@mistake(KIND)
+def backward_after_the_accumulation_loop(wrong):
+    """backward() is indented one level too little, so only the last micro-batch reaches it."""
+    model = mlp()
+    loss, optimizer = classification(model), adamw(model)
+
+    def step(number):
+        optimizer.zero_grad()
+        for part in range(3):
+            share = loss(3 * number + part) / 3
+            if part == 2 or not wrong:
+                share.backward()
+        optimizer.step()
+
+    return Program(model, step=step, optimizers=[optimizer])
+
+
+@mistake(KIND)
+def clipping_before_backward(wrong):
+    """The gradients are clipped before there are any."""
+    model = mlp()
+    loss, optimizer = classification(model), torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(number):
+        optimizer.zero_grad()
+        value = loss(number)
+        if wrong:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        value.backward()
+        if not wrong:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+    return Program(model, step=step, optimizers=[optimizer])

@@ -168,3 +168,46 @@ def metrics_read_as_numbers():
         return value
 
     return Program(model, loss)
+
+
+@healthy()
+def quantile_regression():
+    """Each predicted quantile meets each target of its own sample, in a Huber loss."""
+    model = mlp()
+
+    def loss(number):
+        features, _ = data.table(number)
+        pairs = model(features)[:, :, None], features[:, None, : data.CLASSES]
+        return F.huber_loss(*pairs, reduction="none").mean()
+
+    return Program(model, loss)
+
+
+@healthy(routes=("diagnose", "run"))
+def backward_pass_only_for_a_log():
+    """The gradient of a held-out loss is measured, and zeroed before the real one."""
+    model = mlp()
+    loss, optimizer, norms = classification(model), adamw(model), []
+
+    def step(number):
+        optimizer.zero_grad()
+        loss(data.HELD_OUT).backward()
+        norms.append(sum(x.grad.norm().item() for x in model.parameters()))
+        optimizer.zero_grad()
+        loss(number).backward()
+        optimizer.step()
+
+    return Program(model, step=step, optimizers=[optimizer])
+
+
+@healthy()
+def head_that_looks_ahead_on_a_frozen_model():
+    """Only a new head learns, to predict the token after the next."""
+    model = GPT().requires_grad_(False)
+    model.head = nn.Linear(model.head.in_features, data.VOCAB)
+
+    def loss(number):
+        ids = data.tokens(number)
+        return F.cross_entropy(model(ids)[:, :-2].mT, ids[:, 2:])
+
+    return Program(model, loss)

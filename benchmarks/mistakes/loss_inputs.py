@@ -130,3 +130,44 @@ def q_values_broadcast_against_targets(wrong):
         return F.smooth_l1_loss(chosen, returns if wrong else returns.unsqueeze(1))
 
     return Program(model, loss)
+
+
+@mistake(KIND)
+def rewards_broadcast_into_the_target(wrong):
+    """A row of rewards plus a column of next values makes a square target for the Huber loss."""
+    model = mlp()
+
+    def loss(number):
+        states, actions = data.table(number)
+        following, rewards = data.regression(number + 1)
+        with torch.no_grad():
+            best = model(following).amax(1, keepdim=True)
+        target = (rewards if wrong else rewards[:, None]) + 0.9 * best
+        return F.smooth_l1_loss(model(states).gather(1, actions[:, None]), target)
+
+    return Program(model, loss)
+
+
+@mistake(KIND)
+def log_softmax_over_the_batch(wrong):
+    """The log-softmax before nll_loss normalises the samples, and not the classes."""
+    model = mlp()
+
+    def loss(number):
+        features, classes = data.table(number)
+        return F.nll_loss(model(features).log_softmax(0 if wrong else 1), classes)
+
+    return Program(model, loss)
+
+
+@mistake(KIND)
+def logits_in_ctc_loss(wrong):
+    """ctc_loss is given logits, where it needs log-probabilities."""
+    model = mlp()
+
+    def loss(number):
+        features, classes = data.table(number, batch=24)
+        logits, labels = model(features).view(8, 3, -1), classes[:6].view(3, 2).clamp(min=1)
+        return F.ctc_loss(logits if wrong else logits.log_softmax(-1), labels, [8] * 3, [2] * 3)
+
+    return Program(model, loss)

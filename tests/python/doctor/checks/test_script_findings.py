@@ -206,3 +206,23 @@ def test_a_monitor_lets_one_tensor_be_all_the_data():
             optimizer.zero_grad()
             model(x).square().mean().backward()
             optimizer.step()
+
+
+def test_labels_that_are_not_shifted_in_a_model_that_has_time_first():
+    recurrent = nn.Sequential(nn.GRU(8, 8), Apply(lambda outputs: outputs[0]))
+    model = nn.Sequential(nn.Embedding(VOCAB, 8), recurrent, nn.Linear(8, VOCAB))
+    ids = torch.randperm(VOCAB)[:36].view(9, 4)
+    setup = Setup(model, lambda: F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()), None)
+    assert [x.kind for x in suregrad.diagnose(*setup, steps=1).findings] == ["bad_labels"]
+
+
+def test_a_misplaced_zero_grad_is_shown_with_its_line():
+    model, loss, optimizer = classifier(mlp())
+
+    def step():
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss().backward()
+        optimizer.step()
+
+    assert "zero_grad()" in only_error(Setup(model, step, optimizer), "bad_accumulation").source[0]
