@@ -74,6 +74,7 @@ def test_it_may_go_on_to_its_end(run):
     assert "step 6" in err
 
 
+@pytest.mark.sweep
 def test_a_script_that_updates_by_hand_may_go_on_too(run):
     loop = """
     del optimizer
@@ -156,6 +157,7 @@ def test_other_healthy_loops(run, loop):
 
 
 @pytest.mark.parametrize(("factor", "found"), [("1", []), ("torch.nan", ["compile_mismatch"])])
+@pytest.mark.sweep
 def test_a_compiled_model_is_run_compiled_too(run, factor, found):
     torch.compiler.reset()
     backend = f"lambda graph, inputs: lambda *given: [{factor} * graph(*given)[0]]"
@@ -188,6 +190,7 @@ def test_the_command_in_a_process_of_its_own(tmp_path):
     assert out.startswith("step 1\nsuregrad found no error.")
 
 
+@pytest.mark.sweep
 def test_selftest_passes_here(capsys):
     assert main(["selftest", "--dtype", "float32", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["verified"]["operation"] > 10_000
@@ -201,6 +204,7 @@ def test_selftest_passes_here(capsys):
         ("aten._softmax.default", lambda x: x.shape[-1] > 4096),
     ],
 )
+@pytest.mark.sweep
 def test_selftest_finds_a_fault_of_one_layout_or_size(op, applies, capsys, monkeypatch):
     names = "softmax", "plain AdamW", "cross_entropy with reduction=none"
     monkeypatch.setattr(selftest, "CASES", {name: selftest.CASES[name] for name in names})
@@ -230,6 +234,7 @@ def test_info(capsys):
     assert facts.keys() >= {"suregrad", "python", *machine, *suregrad.backend_info()}
 
 
+@pytest.mark.sweep
 def test_a_teacher_that_is_detached_but_not_frozen(run):
     loop = """
     teacher = nn.Linear(8, 5)
@@ -243,6 +248,7 @@ def test_a_teacher_that_is_detached_but_not_frozen(run):
     assert "no gradient and no optimizer" in report["unchecked"][0]
 
 
+@pytest.mark.sweep
 def test_a_critic_whose_bias_cancels_in_its_own_loss(run):
     loop = """
     critic = nn.Linear(5, 1)
@@ -260,6 +266,7 @@ def test_a_critic_whose_bias_cancels_in_its_own_loss(run):
 
 
 @pytest.mark.filterwarnings("ignore:Lazy modules")
+@pytest.mark.sweep
 def test_a_model_with_lazy_layers(run):
     lazy = """
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.LazyLinear(5))

@@ -192,6 +192,7 @@ def test_under_ddp():
 
 
 @needs_sharding
+@pytest.mark.sweep
 def test_under_fsdp():
     on_ranks(2, every_fault, "fsdp")
 

@@ -60,6 +60,7 @@ def unequal_rates():
     weights_that_are_shared_after_the_step()
 
 
+@pytest.mark.sweep
 def test_weights_that_part_at_the_step():
     on_ranks(2, unequal_rates)
 

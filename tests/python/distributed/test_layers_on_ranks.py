@@ -49,6 +49,7 @@ def under_ddp_and_fsdp2():
 
 
 @needs_sharding
+@pytest.mark.sweep
 def test_ddp_and_fsdp2():
     on_ranks(2, under_ddp_and_fsdp2)
 

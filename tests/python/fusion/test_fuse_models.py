@@ -202,6 +202,7 @@ def test_bad_arguments(options, error, text):
         suregrad.fuse(Plain(), **options)
 
 
+@pytest.mark.sweep
 def test_the_doctor_checks_a_fused_model():
     model = fused_copy(with_lora(causal_lm(), target_modules=["q_proj", "lm_head"]))
     for each in (fused_copy(causal_lm()), model):

@@ -153,5 +153,6 @@ assert vars(layer) == attributes and type(layer) is torch.nn.Linear
 """
 
 
+@pytest.mark.sweep
 def test_unfuse_leaves_no_hook_behind():
     run_python("-c", HOOKS)

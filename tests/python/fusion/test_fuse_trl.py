@@ -198,5 +198,6 @@ def _sharded_steps(folder):
 
 @needs_new_trl
 @needs_sharding
+@pytest.mark.sweep
 def test_a_head_that_fsdp_has_sharded(tmp_path):
     on_ranks(2, _sharded_steps, save_model(tmp_path))

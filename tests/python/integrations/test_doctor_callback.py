@@ -107,6 +107,7 @@ def test_rewards_that_never_differ_are_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize("uses_count", [False, True])
+@pytest.mark.sweep
 def test_the_callback_sees_how_micro_batches_are_weighted(tmp_path, uses_count):
     class Custom(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

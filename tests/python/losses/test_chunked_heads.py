@@ -421,6 +421,7 @@ def test_the_work_is_linear_in_the_tokens(way, probabilities):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_the_peak_memory_is_within_the_bound(everything):
     cases = [("norm and linear", "mean"), ("low rank", "none"), ("int8", "ChunkedLoss")]
     if everything:

@@ -76,7 +76,7 @@ def _is_useless(term: Ref, backward: BackwardPass) -> bool:
 
 
 class LeftGraph(Check):
-    order = 46
+    order = 55
     subject = "values that leave the graph"
 
     def __init__(self) -> None:
@@ -182,5 +182,6 @@ class LeftGraph(Check):
         self._returned.clear()
 
     def conclude(self, review: Review) -> None:
-        if review.root is None:
+        is_explained = any(finding.kind == "no_gradient" for finding in review.report.errors)
+        if review.root is None and not is_explained:
             review.report.findings += self._findings.values()

@@ -41,10 +41,12 @@ _RANK_FIX = (
 )
 
 
-def _is_part_of_more(tensor: Tensor) -> bool:
-    memory: Any = memory_of(tensor)
-    size = storage.span(tensor) * tensor.element_size()
-    return memory is not tensor and bool(memory.nbytes() >= 2 * size)
+def _is_part_of_more(tensors: list[Tensor]) -> bool:
+    """Whether the largest is a slice of memory of which the step leaves half unread."""
+    largest = max(tensors, key=Tensor.numel)
+    memory: Any = memory_of(largest)
+    size = sum(storage.span(x) * x.element_size() for x in tensors if memory_of(x) is memory)
+    return memory is not largest and bool(memory.nbytes() >= 2 * size)
 
 
 def _has_several_batches(loader: DataLoader[Any]) -> bool:
@@ -109,7 +111,7 @@ class RepeatedBatch(Check):
     def _same_in_all_steps(self, least: int) -> str | None:
         if self._steps_differ or len(self._checksums) <= least:
             return None
-        batch = max((x for call in self._first for x in call.arguments), key=Tensor.numel)
+        batch = [x for call in self._first for x in call.arguments]
         has_more = self._is_made_anew or _is_part_of_more(batch)
         if not (has_more or any(map(_has_several_batches, live_instances(DataLoader)))):
             return None

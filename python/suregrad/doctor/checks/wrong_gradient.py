@@ -10,6 +10,7 @@ Excuses:   what is meant to pass no gradient, behind `.detach()` or `torch.no_gr
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -25,14 +26,15 @@ from suregrad.doctor import scan
 from suregrad.doctor.checks import Check, Review
 from suregrad.doctor.checks.shared import findings
 from suregrad.doctor.reference.rules import Unverifiable
-from suregrad.doctor.replay.slopes import SlopeTest
+from suregrad.doctor.replay.slopes import Slope, SlopeTest
 from suregrad.doctor.report import BACKWARD, ERROR, WARNING, Finding, owner_of
 from suregrad.doctor.trace import tape
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tape import BackwardPass, Entry
 
-# The relative error of a gradient that is noticed, and the one that rounding cannot explain.
-_EXACT, _TF32, _HALF = (0.02, 0.1), (0.05, 0.3), (0.25, 0.6)
+# Relative errors: of the whole gradient, to look closer; of some parameters' gradients, to report
+# them; and the one that rounding cannot explain.
+_EXACT, _TF32, _HALF = (0.02, 0.02, 0.1), (0.05, 0.05, 0.3), (0.1, 0.25, 0.6)
 _MOST_PLAYBACKS = {True: 600, False: 40}  # to find the parameters, by whether the tape is small
 _UNSEEN = "their gradient is sparse, or passes through code that is not seen"
 _FIX = (
@@ -42,12 +44,17 @@ _FIX = (
 )
 
 
-def _tolerances(trace: Trace) -> tuple[float, float]:
+def _tolerances(trace: Trace) -> tuple[float, float, float]:
     if trace.operations.dtypes & {torch.float16, torch.bfloat16}:
         return _HALF
     kinds = [(x, kind) for x in trace.operations.devices for kind in ("matmul", "conv", "rnn")]
     roundoff = max((torch_private.product_roundoff(*each) for each in kinds), default=0.0)
     return _HALF if roundoff > 2.0**-9 else _TF32 if roundoff else _EXACT
+
+
+def _error(slopes: list[Slope]) -> float:
+    """An estimate of the gradient's relative error."""
+    return math.sqrt(statistics.fmean((x.measured - 1) ** 2 for x in slopes))
 
 
 def _first_uses(backward: BackwardPass) -> dict[Tensor, Entry]:
@@ -62,7 +69,7 @@ def _first_uses(backward: BackwardPass) -> dict[Tensor, Entry]:
 
 def _excused(trace: Trace, backward: BackwardPass) -> dict[Tensor, str]:
     """The parameters whose gradient cannot be held to a playback, and why."""
-    found: dict[Tensor, str] = {}
+    found = dict.fromkeys(trace.operations.imprecise, "a sum in their gradient lost precision")
     for entry in backward.entries:
         found.update(dict.fromkeys(entry.unrecorded, _UNSEEN))
     done: set[Entry] = set()
@@ -114,6 +121,7 @@ class WrongGradient(Check):
 
     def __init__(self) -> None:
         self._tests: Counter[Hashable] = Counter()  # by the kind of pass
+        self._seeds = itertools.count()  # so that each test takes new directions
         self._verified: set[Tensor] = set()
         self._idle: set[Tensor] = set()  # in a pass with no gradient but zeros, as on one rank
         self._unchecked: dict[Tensor, str] = {}
@@ -142,24 +150,25 @@ class WrongGradient(Check):
             self._unchecked.update(dict.fromkeys(map(fsdp.sharded_parameter, uses), str(reason)))
 
     def _test(self, trace: Trace, backward: BackwardPass, uses: dict[Tensor, Entry]) -> None:
-        test, (tolerance, certain) = SlopeTest(backward, uses, trace.progress), _tolerances(trace)
-        is_small = backward.is_small
-        slopes = [test.measure(uses, tolerance) for _ in range(3 if is_small else 1)]
-        if not any(slope.exceeds(tolerance) for slope in slopes):
+        test = SlopeTest(backward, uses, trace.progress, self._seeds)
+        (suspect, tolerance, certain), is_small = _tolerances(trace), backward.is_small
+        slopes = [test.measure(uses, tolerance) for _ in range(4 if is_small else 1)]
+        if not any(slope.exceeds(suspect) for slope in slopes):
             return
-        slopes += [test.measure(uses, tolerance) for _ in range(3 if is_small else 2)]
-        if statistics.fmean((x.measured - 1) ** 2 for x in slopes) <= tolerance**2:
+        slopes += [test.measure(uses, tolerance) for _ in range(4 if is_small else 2)]
+        if _error(slopes) <= suspect:
             return
         spoiled = next((x for x in backward.entries if x.spoiled), None)
         if spoiled is None:
             _require_same_loss(test, backward, tolerance)
         most = test.playbacks + _MOST_PLAYBACKS[is_small]
         if wrong := _wrong_among(test, list(uses), tolerance, most):
-            slopes = [test.measure(wrong, tolerance) for _ in range(4 if is_small else 2)]
-        error = math.sqrt(statistics.fmean((x.measured - 1) ** 2 for x in slopes))
+            slopes = [test.measure(wrong, tolerance) for _ in range(8 if is_small else 3)]
+        if (error := _error(slopes)) <= tolerance:
+            return
         # In 16 bits the loss's own gradient may be mostly rounding, which spoils all the others.
         is_narrow = bool(wrong) and wrong[-1] is not list(uses)[-1]
-        is_certain = error >= certain and (is_narrow or tolerance < _HALF[0])
+        is_certain = error >= certain and (is_narrow or tolerance < _HALF[1])
         finding = _finding(trace, backward, wrong or list(uses), uses, error, is_certain)
         if spoiled is not None:
             cause = _spoiled(spoiled, trace)

@@ -72,6 +72,7 @@ class WrongResult(Check):
 
     def _note_lost_precision(self, call: OperationCall, description: str) -> None:
         site = _located(call, call.inputs, is_first=True)
+        call.trace.operations.imprecise.update(site.parameters)
         if known := self._imprecise.get(site.op):
             known.calls += 1
             known.site.parameters += site.parameters

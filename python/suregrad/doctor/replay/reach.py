@@ -113,5 +113,6 @@ class Reach:
         elif issubclass(kind, type):
             self._add_attributes(type.__getattribute__(value, "__dict__"))
             self._add(type.__getattribute__(value, "__bases__"))
-        elif kind is not CodeType:
+        elif kind is not CodeType and not str(kind.__module__).startswith("suregrad.doctor."):
+            # The doctor's own hooks would lead to everything that it has seen.
             self._add(gc.get_referents(value)[:_MOST_PARTS])

@@ -102,9 +102,15 @@ def _size(weight: Tensor) -> float:
 
 
 class SlopeTest:
-    def __init__(self, backward: BackwardPass, leaves: Collection[Tensor], progress: Progress):
+    def __init__(
+        self,
+        backward: BackwardPass,
+        leaves: Collection[Tensor],
+        progress: Progress,
+        seeds: Iterator[int],
+    ) -> None:
         self._backward, self._progress = backward, progress
-        self._seeds = itertools.count()
+        self._seeds = seeds
         self.playbacks = 0
         # How far each leaf moves, and how much that would change the loss along its gradient.
         kept = {ref.leaf: ref.kept for x in backward.entries for ref in x.refs if ref.kept}

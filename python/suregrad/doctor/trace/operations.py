@@ -31,6 +31,7 @@ class OperationRecord:
         self.verified: Counter[str] = Counter()  # calls that were compared with a reference, by op
         self.faults: dict[str, Fault] = {}  # by Site.op
         self.skipped: Counter[tuple[str, str]] = Counter()  # unverified calls, by op and reason
+        self.imprecise: set[Tensor] = set()  # parameters whose gradient a 16-bit sum has spoiled
         # Custom Functions whose backward may differ from their forward's slope on purpose.
         self.surrogates: set[str] = set()
 

@@ -236,8 +236,16 @@ def compiled_with_dropout():
     return classifier(torch.compile(mlp(nn.GELU(), nn.Dropout(0.1)), backend="aot_eager"))
 
 
+QUICK = (
+    "lora autocast grad_scaler reentrant_checkpointing cnn_with_batch_norm lstm sparse_embedding"
+)
+QUICK = {*QUICK.split(), "straight_through_estimator", "gradient_reversal", "our_own_losses"}
+
+
 @pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x not in QUICK)) for x in SETUPS]
+)
 def test_no_error(name, where):
     with torch.device(where):
         report = suregrad.diagnose(*SETUPS[name]())
@@ -248,6 +256,7 @@ def test_no_error(name, where):
 
 
 @pytest.mark.parametrize("name", ["llama", "lora", "cnn_with_batch_norm", "our_own_losses"])
+@pytest.mark.sweep
 def test_everything_is_checked(name):
     report = suregrad.diagnose(*SETUPS[name]())
     assert (report.findings, report.unchecked) == ([], [])

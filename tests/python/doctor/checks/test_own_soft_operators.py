@@ -42,6 +42,7 @@ NAMES = list(losses_of(nn.Linear(16, VOCAB)))
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_a_healthy_loss_is_checked_and_passes(name, dtype):
     report = suregrad.diagnose(*setup_of(name, dtype))
     assert report.ok, str(report)

@@ -46,7 +46,8 @@ def ranking(case):
 @pytest.mark.parametrize("case", ["one batch", "two calls", "no difference"])
 def test_a_bias_that_cancels_in_a_ranking_loss(way, case):
     severity = "error" if case == "no difference" else "warning"
-    assert set(found_by(way, ranking, case)) == {("zero_gradient", severity)}
+    repeated_batch = {("suspect_setup", "warning")}  # which this set-up does have
+    assert set(found_by(way, ranking, case)) - repeated_batch == {("zero_gradient", severity)}
 
 
 def test_a_bias_that_is_multiplied_by_zero_does_not_cancel():
@@ -88,6 +89,7 @@ def with_extra_layer(case):
 
 
 @pytest.mark.parametrize("case", FORWARDS)
+@pytest.mark.sweep
 def test_only_a_last_output_that_nothing_reads_may_be_dropped(case):
     severity = "warning" if case == "last output dropped" else "error"
     assert found_by("diagnose", with_extra_layer, case) == [("no_gradient", severity)]

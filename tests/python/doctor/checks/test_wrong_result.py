@@ -139,6 +139,7 @@ def test_what_has_no_reference_is_listed():
     assert any("no optimizer" in text for text in report.unchecked)
 
 
+@pytest.mark.sweep
 def test_the_saved_script_shows_the_fault_with_torch_alone(tmp_path):
     with zero_nll_backward():
         finding = only_error(lora_on_answers(), "wrong_result", save_to=tmp_path)

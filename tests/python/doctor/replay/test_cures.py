@@ -1,5 +1,6 @@
 """A fault is tried again under each cure that applies."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -22,6 +23,7 @@ def test_an_overflow_in_float16_is_blamed_on_the_product():
     assert model[0].weight.dtype == torch.float16
 
 
+@pytest.mark.sweep
 def test_math_attention_cures_a_faulty_fused_kernel_and_float32_does_not():
     setup = language(causal_lm().bfloat16())
     op = "aten._scaled_dot_product_flash_attention_for_cpu.default"

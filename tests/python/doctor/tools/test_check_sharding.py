@@ -182,6 +182,7 @@ def ties_under_fsdp():
 
 
 @needs_sharding
+@pytest.mark.sweep
 def test_ties_are_left_unchecked_where_fsdp_forgets_them():
     on_ranks(2, ties_under_fsdp)
 
