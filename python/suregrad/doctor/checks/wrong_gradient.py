@@ -35,7 +35,7 @@ from suregrad.doctor.trace.tape import BackwardPass, Entry
 # Relative errors: of the whole gradient, to look closer; of some parameters' gradients, to report
 # them; and the one that rounding cannot explain.
 _EXACT, _TF32, _HALF = (0.02, 0.02, 0.1), (0.05, 0.05, 0.3), (0.1, 0.25, 0.6)
-_MOST_PLAYBACKS = {True: 600, False: 40}  # to find the parameters, by whether the tape is small
+_MOST_PLAYBACKS = {True: 1000, False: 40}  # to find the parameters, by whether the tape is small
 _UNSEEN = "their gradient is sparse, or passes through code that is not seen"
 _FIX = (
     "Look there for what makes backward differ from forward: a checkpoint that draws other random "
@@ -95,7 +95,7 @@ def _wrong_among(
         if found and test.playbacks >= most:
             return [*half, *found]
         try:
-            if any(test.measure(half, tolerance).exceeds(tolerance) for _ in range(tries)):
+            if any(x.exceeds(tolerance) for x in test.measure(half, tolerance, tries)):
                 found[:0] = _wrong_among(test, half, tolerance, most)
         except Unverifiable:
             continue
@@ -152,10 +152,10 @@ class WrongGradient(Check):
     def _test(self, trace: Trace, backward: BackwardPass, uses: dict[Tensor, Entry]) -> None:
         test = SlopeTest(backward, uses, trace.progress, self._seeds)
         (suspect, tolerance, certain), is_small = _tolerances(trace), backward.is_small
-        slopes = [test.measure(uses, tolerance) for _ in range(4 if is_small else 1)]
+        slopes = test.measure(uses, tolerance, 4 if is_small else 1)
         if not any(slope.exceeds(suspect) for slope in slopes):
             return
-        slopes += [test.measure(uses, tolerance) for _ in range(4 if is_small else 2)]
+        slopes += test.measure(uses, tolerance, 4 if is_small else 2)
         if _error(slopes) <= suspect:
             return
         spoiled = next((x for x in backward.entries if x.spoiled), None)
@@ -163,7 +163,7 @@ class WrongGradient(Check):
             _require_same_loss(test, backward, tolerance)
         most = test.playbacks + _MOST_PLAYBACKS[is_small]
         if wrong := _wrong_among(test, list(uses), tolerance, most):
-            slopes = [test.measure(wrong, tolerance) for _ in range(8 if is_small else 3)]
+            slopes = test.measure(wrong, tolerance, 24 if is_small else 4)
         if (error := _error(slopes)) <= tolerance:
             return
         # In 16 bits the loss's own gradient may be mostly rounding, which spoils all the others.

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from suregrad.backends.interface import Head
 from suregrad.doctor import host, scan
 from suregrad.doctor.host import Array
 from suregrad.doctor.progress import Progress
@@ -23,11 +24,10 @@ from suregrad.doctor.trace import passes
 from suregrad.doctor.trace.tape import BackwardPass, Entry, Ref
 
 # Steps relative to each weight's size, in the order in which they are tried. Curvature distorts
-# large ones and rounding small ones. Not every operation or device has float64.
-_LADDERS = (
-    (torch.float32, (2.0**-8, 2.0**-5, 2.0**-11)),
-    (torch.float64, (2.0**-19, 2.0**-22)),
-)
+# large ones and rounding small ones. Not every device or operation has float64. Where some
+# operation lacks it, it still spares the loss itself its rounding.
+_STEPS, _TINY_STEPS = (2.0**-8, 2.0**-5, 2.0**-11), (2.0**-19, 2.0**-22)
+_OWN_LOSSES = ("suregrad::loss", "suregrad::token_stats", "suregrad::soft")
 _NOISE_PERIOD = 65_537  # a prime, so that no two rows of a weight get the same noise
 _SIZE_AT_ZERO = 0.01  # of a weight that starts at zero
 
@@ -74,6 +74,8 @@ class _Moved(Playback):
         return moved.add_(self.shifts[ref.leaf].values().to(values.device), alpha=self.step)
 
     def instead(self, entry: Entry, args: list[Any]) -> Tensor | None:
+        if self.dtype == torch.float64 and entry.name in _OWN_LOSSES:
+            args[Head._fields.index("backend")] = "portable"  # the others take no float64
         if entry.name == "embedding" and len(args) > 2 and args[2] >= 0:
             return self._without_padding(entry, *args[:3])
         if (choice := entry.choice) is None:
@@ -111,7 +113,7 @@ class SlopeTest:
     ) -> None:
         self._backward, self._progress = backward, progress
         self._seeds = seeds
-        self.playbacks = 0
+        self.playbacks, self._lacks_float64 = 0, False
         # How far each leaf moves, and how much that would change the loss along its gradient.
         kept = {ref.leaf: ref.kept for x in backward.entries for ref in x.refs if ref.kept}
         self._sizes = {x: _size(values_of(kept[x])) for x in leaves}
@@ -144,8 +146,7 @@ class SlopeTest:
         playback.shifts, playback.step = shifts or {}, step
         self.playbacks += 1
         total = passes.total(playback.run(), self._backward.seeds)
-        if dtype == torch.float64 and playback.was_narrowed:
-            raise Unverifiable("such small steps would vanish in an operation without float64")
+        self._lacks_float64 |= dtype == torch.float64 and playback.was_narrowed
         return total if step else self._centres.setdefault(dtype, total)
 
     def _ladder(
@@ -170,6 +171,8 @@ class SlopeTest:
             rounding = torch.finfo(dtype).eps * size / (small * predicted)
             if dtype == torch.float64:  # it can resolve gradients that were only rounding noise
                 rounding += self._rounding_as_recorded() / predicted
+            if not all(slopes) and self._lacks_float64:
+                continue  # the steps may have vanished in rounding
             yield Slope(slopes[1], 2 * (abs(slopes[0] - slopes[1]) + kink + rounding))
 
     def _rounding_as_recorded(self) -> float:
@@ -179,20 +182,29 @@ class SlopeTest:
             return 0.0
         return 8 * abs(self.loss(torch.float32) - precise) + 2.0**-21 * max(abs(precise), 1.0)
 
-    def measure(self, leaves: Collection[Tensor], tolerance: float) -> Slope:
-        """Moves these leaves along a new direction. Raises `Unverifiable` if that shows nothing."""
+    def _ladders(self) -> Iterator[tuple[torch.dtype, tuple[float, ...]]]:
+        yield torch.float32, _STEPS
+        try:
+            self.loss(torch.float64)
+        except Unverifiable:
+            return
+        yield torch.float64, _STEPS if self._lacks_float64 else _TINY_STEPS
+
+    def _along_new_direction(self, leaves: Collection[Tensor], tolerance: float) -> Slope | None:
         shifts, predicted = self._direction(leaves)
         if not predicted:
             raise Unverifiable("the gradients are all zero")
-        for dtype, steps in _LADDERS:
-            try:
-                slopes = list(self._ladder(dtype, steps, shifts, predicted, tolerance))
-            except Unverifiable:
-                if dtype != torch.float64:
-                    raise
-                continue
+        for dtype, steps in self._ladders():
+            slopes = self._ladder(dtype, steps, shifts, predicted, tolerance)
             finite = [x for x in slopes if math.isfinite(x.measured + x.doubt)]
             best = min(finite, key=lambda slope: slope.doubt, default=None)
             if best and best.doubt <= max(tolerance, abs(best.measured - 1) / 2):
                 return best
-        raise Unverifiable("the loss is too rough or too noisy for finite differences")
+        return None
+
+    def measure(self, leaves: Collection[Tensor], tolerance: float, directions: int) -> list[Slope]:
+        """Moves these leaves along new directions. Raises `Unverifiable` if none shows anything."""
+        slopes = [self._along_new_direction(leaves, tolerance) for _ in range(directions)]
+        if not any(slopes):
+            raise Unverifiable("the loss is too rough or too noisy for finite differences")
+        return list(filter(None, slopes))
