@@ -95,12 +95,14 @@ class Report:
         findings: The root cause comes first.
         unchecked: What could not be verified, and why.
         verified: How many things of each kind were checked, such as ``{"operation": 1200}``.
+        complete: False if a part of the input, such as a checkpoint's file, could not be read.
     """
 
     findings: list[Finding] = field(default_factory=list)
     _: KW_ONLY
     unchecked: list[str] = field(default_factory=list)
     verified: dict[str, int] = field(default_factory=dict)
+    complete: bool = True
 
     @property
     def errors(self) -> list[Finding]:
@@ -109,8 +111,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Something was verified, and no finding is an error."""
-        return any(self.verified.values()) and not self.errors
+        """Something was verified, all input could be read, and no finding is an error."""
+        return any(self.verified.values()) and self.complete and not self.errors
 
     def raise_on_error(self) -> None:
         """Raises `PreflightError` unless the report is ok."""
@@ -129,7 +131,11 @@ class Report:
         checked = [counted(number, noun) for noun, number in self.verified.items() if number]
         if not checked and not self.findings:
             return "suregrad could verify nothing."
-        return f"suregrad found {found}." + (f" It checked {listed(checked)}." if checked else "")
+        verdict = f"suregrad found {found}."
+        if not self.complete:
+            partly = f" It found {found} in the rest." if errors else ""
+            verdict = f"suregrad could not read everything.{partly}"
+        return verdict + (f" It checked {listed(checked)}." if checked else "")
 
     def __str__(self) -> str:
         parts = [_paragraph("", self._headline()), *map(str, self.findings)]
