@@ -1,12 +1,19 @@
-"""Every formula passes a healthy result, and catches one that is negated, zeroed or doubled."""
+"""Every formula passes a healthy result, and catches one that is negated, zeroed or doubled.
+
+The cases come from every `helpers/*formula_cases.py`. Each may define any of the tables `DIRECT`,
+`DIFFERENTIATED`, `NOT_COMPARED` and `IMITATIONS`.
+"""
 
 import contextlib
+import importlib
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from formula_cases import DIFFERENTIATED, DIRECT, Problem, run_on_cpu, tiny
+import formula_cases
+from formula_cases import Problem, tiny
 from suregrad._core import torch_private
 from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.check import Checker
@@ -14,6 +21,27 @@ from suregrad.doctor.reference.rules import RULES, Arguments
 from suregrad.losses.signatures import LossOutputs, StatsOutputs
 from suregrad.losses.soft.signatures import SoftOutputs
 from suregrad.recurrent.operators import ForwardOutputs
+
+
+def _collected(table):
+    found = {}
+    for file in sorted(Path(formula_cases.__file__).parent.glob("*formula_cases.py")):
+        more = getattr(importlib.import_module(file.stem), table, {})
+        assert not found.keys() & more.keys(), f"{file.name} repeats a name in {table}"
+        found |= more
+    return found
+
+
+DIRECT, DIFFERENTIATED = _collected("DIRECT"), _collected("DIFFERENTIATED")
+# Stand-ins for the kernels that only accelerators have, by name. They take the same arguments.
+IMITATIONS = _collected("IMITATIONS")
+
+
+def run_on_cpu(operation, args, kwargs):
+    imitation = IMITATIONS.get(operation.overloadpacket.__name__)
+    if imitation is None:
+        return formula_cases.run_on_cpu(operation, args, kwargs)
+    return imitation(*args, **kwargs)
 
 
 def _backend_state(outputs):
@@ -33,6 +61,7 @@ NOT_COMPARED = {
     "_scaled_dot_product_cudnn_attention.": [1],
     # found_inf depends on every element of every gradient, and so on more than a sample.
     "_amp_foreach_non_finite_check_and_unscale": [1],
+    **_collected("NOT_COMPARED"),
 }
 
 
