@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from safetensors.torch import save_file
 
 from setups import causal_lm, with_lora
 from suregrad.cli import main
-from suregrad.doctor.tools import checkpoints
+from suregrad.doctor.tools.checkpoints import tensors
 
 SAVERS = {"safetensors": save_file, "torch": torch.save}
 
@@ -40,8 +39,7 @@ def test_an_adapter_that_never_learnt(tmp_path, inspect):
 @pytest.mark.parametrize("form", SAVERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_each_trouble_in_each_format(tmp_path, inspect, form, dtype, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_PIECE", 16)
-    monkeypatch.setattr(checkpoints, "_REMAP_BYTES", 500)
+    monkeypatch.setattr(tensors, "PIECE", 16)
     before = {name: torch.randn(2, 7, 9).to(dtype) for name in ("moved", "same", "nan")}
     before.update(bias=torch.zeros(4), count=torch.zeros(3, 3, dtype=torch.int64))
     after = {name: x.clone() for name, x in before.items()}
@@ -79,11 +77,15 @@ def test_a_sharded_folder(tmp_path, inspect):
     (tmp_path / f"._{shards[0].name}").write_bytes(b"\0\5\26\7")
     expected = 1, [("non_finite", "error", ["model.norm.weight"])]
     assert inspect(tmp_path) == inspect(index) == expected
-    shutil.move(shards[1], tmp_path / "aside")
-    assert f"{shards[1].name}, which is missing" in inspect(tmp_path)[1]
+    with_inf = tmp_path / json.loads(index.read_bytes())["weight_map"]["model.norm.weight"]
+    data = with_inf.read_bytes()
+    with_inf.unlink()
+    assert f"{with_inf.name}, which is missing" in inspect(tmp_path)[1]
     index.unlink()
     assert f"{len(shards) - 1} of {len(shards)} shards" in inspect(tmp_path)[1]
-    shutil.move(tmp_path / "aside", shards[1])
+    with_inf.write_bytes(data)
+    assert inspect(tmp_path) == expected
+    next(each for each in shards if each != with_inf).unlink()
     assert inspect(tmp_path) == expected
 
 
@@ -146,8 +148,11 @@ def test_two_prefixes_that_fit_alike_are_not_guessed_between(tmp_path, inspect):
 def test_names_are_printed_as_text(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     save_file({"[red]\x1b[2J\n:smile:é": torch.zeros(2, 2)}, tmp_path / "odd")
-    assert main(["inspect", str(tmp_path / "odd")]) == 1
-    assert r"[red]\x1b[2J\n:smile:é" in capsys.readouterr().out
+    (tmp_path / "[blue]\x1b[3J\u202e.pt").touch()
+    assert main(["inspect", str(tmp_path)]) == 1
+    printed = capsys.readouterr().out
+    assert r"[red]\x1b[2J\n:smile:é" in printed
+    assert r"[blue]\x1b[3J\u202e.pt" in printed
 
 
 def test_an_index_that_is_nested_too_deeply(tmp_path, capsys):
@@ -155,3 +160,14 @@ def test_an_index_that_is_nested_too_deeply(tmp_path, capsys):
     index.write_text("[" * 100_000)
     assert main(["inspect", str(index)]) == 2
     assert "is not an index of shards" in " ".join(capsys.readouterr().err.split())
+
+
+def test_an_unread_file_gives_status_2_unless_an_error_was_found(tmp_path, capsys):
+    save_file({"w": torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    (tmp_path / "ema.pt").touch()
+    assert main(["inspect", str(tmp_path)]) == 2
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "no error" not in printed
+    assert "ema.pt is empty" in printed
+    save_file({"w": torch.zeros(2, 2)}, tmp_path / "model.safetensors")
+    assert main(["inspect", str(tmp_path)]) == 1
