@@ -9,7 +9,7 @@ from pathlib import Path
 
 import suregrad
 from mistakes.catalogue import SEVERAL_STEPS
-from suregrad.doctor.tools.run import run_script
+from suregrad.doctor.tools.script_steps import Script, check_script
 
 # On a sound program, even a warning of one of these kinds is a false alarm.
 SCRIPT_KINDS = {
@@ -59,7 +59,7 @@ def _run(case, wrong):
     gc.freeze()  # `run` searches the heap, which here also holds what earlier cases left
     try:
         script = Path(__file__).with_name("script.py")
-        return Outcome.of(run_script(script, arguments, steps, save_to=None, keep_going=False))
+        return Outcome.of(check_script(Script(script, arguments, steps)).report)
     finally:
         gc.unfreeze()
 

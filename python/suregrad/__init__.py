@@ -11,9 +11,17 @@ from suregrad._core.errors import (
 )
 from suregrad._core.version import __version__
 from suregrad.backends import backend_info
+from suregrad.doctor.detours import detour
 from suregrad.doctor.diagnose import diagnose, preflight
 from suregrad.doctor.monitor import Monitor
-from suregrad.doctor.report import Finding, PreflightError, Report, TrainingError, TrainingWarning
+from suregrad.doctor.report import (
+    Detour,
+    Finding,
+    PreflightError,
+    Report,
+    TrainingError,
+    TrainingWarning,
+)
 from suregrad.doctor.tools.check_sharding import check_sharding
 from suregrad.fusion.fuse import fuse, unfuse
 from suregrad.fusion.report import FusionReport, fusion_report
@@ -33,6 +41,7 @@ __all__ = [
     "BackendError",
     "ChunkedLoss",
     "CrossEntropyLoss",
+    "Detour",
     "Finding",
     "FusionReport",
     "LinearCrossEntropyLoss",
@@ -50,6 +59,7 @@ __all__ = [
     "backend_info",
     "check_sharding",
     "cross_entropy",
+    "detour",
     "diagnose",
     "fuse",
     "fusion_report",

@@ -15,6 +15,7 @@ from suregrad.cli.common import bounded, command, usable_device
 from suregrad.doctor.report import Report
 from suregrad.doctor.tools import inspection, selftest
 from suregrad.doctor.tools.run import run_script
+from suregrad.doctor.tools.script_steps import Script
 
 _SAVE_TO = "a folder for a faulty operation's inputs, and a script that shows the fault"
 
@@ -28,6 +29,11 @@ def add_commands(commands: Any) -> None:
         dest="keep_going",
         action="store_true",
         help="if those steps are healthy, let the script run to its end",
+    )
+    add(
+        "--cure",
+        action="store_true",
+        help="route round faulty operations, check again, and let the script run to its end",
     )
     add("--save-to", type=Path, metavar="FOLDER", help=_SAVE_TO)
     add("script", type=Path, metavar="SCRIPT")
@@ -78,10 +84,10 @@ def _output_to_stderr() -> Iterator[None]:
 
 def _run(options: argparse.Namespace) -> int:
     save_to = options.save_to and options.save_to.resolve()  # the script may change its folder
+    keep_going = options.keep_going or options.cure
+    script = Script(options.script, options.arguments, options.steps, save_to, keep_going)
     with _output_to_stderr() if options.json else contextlib.nullcontext():
-        report = run_script(
-            options.script, options.arguments, options.steps, save_to, options.keep_going
-        )
+        report = run_script(script, options.cure)
     return _show(report, options)
 
 

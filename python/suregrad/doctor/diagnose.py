@@ -1,6 +1,7 @@
 """`diagnose` and `preflight`: a few real steps under the doctor, undone afterwards."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,18 +14,22 @@ from suregrad._core import torch_private
 from suregrad._core.text import first_line
 from suregrad.doctor.arguments import Folder, require_counts, require_model
 from suregrad.doctor.checks import Check, Review, conclude, registered
+from suregrad.doctor.checks.bad_sharding import NOT_RUN
+from suregrad.doctor.cure import Cure
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.replay import cures, interrupts
 from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
-from suregrad.doctor.report import CURES, DOES_NOT_CURE, ERROR, Finding, Report
+from suregrad.doctor.report import ERROR, Finding, Report
 from suregrad.doctor.trace.inventory import Inventory
 from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
 from suregrad.doctor.trace.record import Trace
 from suregrad.doctor.trace.tracer import LossWithoutGradient, Tracer
 
-_CURABLE = ("wrong_result", "non_finite", "compile_mismatch")
+Step = Callable[[], Tensor | None]
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 # A step that is one micro-batch of an accumulation is repeated until the optimizer runs.
 _MOST_MICRO_BATCHES = 64
 _SAME_COLLECTIVES = (
@@ -136,35 +141,88 @@ def _outcome_of_cure(runner: StepRunner, steps: int, name: str, needs_replay: bo
             check.replay(review, runner)
     except Exception as error:
         return f"could not be tried ({first_line(error)})"
-    return DOES_NOT_CURE if any(x.kind in _CURABLE for x in review.report.errors) else CURES
+    return cures.outcome(review.report)
 
 
 def _try_cures(runner: StepRunner, steps: int, trace: Trace, finding: Finding) -> None:
-    compiled = finding.kind == "compile_mismatch"
-    if trace.locator.saw_compiled_call:
-        finding.cures[cures.NO_COMPILE] = CURES if compiled else DOES_NOT_CURE
-    for name, cure in cures.applicable(runner, trace.operations, compiled).items():
-        runner.cure = cure
-        finding.cures[name] = _outcome_of_cure(runner, steps, name, needs_replay=compiled)
+    compiled, devices = finding.kind == "compile_mismatch", trace.operations.devices
+    outcomes = cures.known_outcomes(trace, finding)
+    for name in cures.applicable(trace.operations):
+        runner.cure = functools.partial(cures.applied, name, runner, devices, compiled)
+        outcomes[name] = _outcome_of_cure(runner, steps, name, needs_replay=compiled)
     if compiled:
         torch.compiler.reset()
-    if ways := [cures.HOW[name] for name, outcome in finding.cures.items() if outcome == CURES]:
-        finding.fix = f"It goes away if you {', or if you '.join(ways)}. {finding.fix}"
+    cures.record(finding, outcomes)
 
 
-def _report_of_steps(
-    runner: StepRunner, checks: list[Check], steps: int, save_to: Folder
-) -> Report:
-    review = _review_steps(runner, checks, steps, "checking", save_to)
-    for check in checks:
-        check.replay(review, runner)
-    report = review.report
-    if report.errors and report.errors[0].kind in _CURABLE:
+class _Diagnosis:
+    """One pass of the doctor over the steps. With a `cure`, it looks for detours on the way."""
+
+    def __init__(self, steps: int, save_to: Folder, cure: Cure | None) -> None:
+        self._steps, self._save_to, self._cure = steps, save_to, cure
+        self._checks = cure.among(registered()) if cure else registered()
+        self.found_detour = False  # on any rank, so that the steps must be checked again with it
+
+    def _report_of_steps(self, runner: StepRunner) -> Report:
+        cure, known = self._cure, self._cure.changes if self._cure else 0
+        review = _review_steps(runner, self._checks, self._steps, "checking", self._save_to)
+        report = review.report
+        if cure and runner.replicas.any(cure.changes > known):
+            self.found_detour = True
+            return report
+        for check in self._checks:
+            check.replay(review, runner)
+        if not (report.errors and report.errors[0].kind in cures.CURABLE):
+            return report
         if runner.replicas.exist:
-            report.unchecked.append("cures: they are tried only in a single process")
-        else:
-            _try_cures(runner, steps, review.trace, report.errors[0])
-    return report
+            report.unchecked.append(cures.ONE_PROCESS)
+        elif not (cure and report.errors[0].kind == "compile_mismatch"):
+            _try_cures(runner, self._steps, review.trace, report.errors[0])
+        return report
+
+    def run(self, model: nn.Module, step: Step, optimizer: Optimizers) -> Report:
+        require_model(model)
+        replicas = Replicas(model)
+        with replicas.in_step(), Progress() as progress:
+            require_counts(steps=self._steps)
+            if not callable(step):
+                raise TypeError(
+                    f"step is a {type(step).__name__}, but must be a function, such as lambda: "
+                    "model(**batch).loss."
+                )
+            if not isinstance(optimizer, Sequence):
+                optimizer = [] if optimizer is None else [optimizer]
+            runner = StepRunner(model, step, optimizer, replicas, progress)
+            report = setup = Report(verified={"parameter": len(list(model.parameters()))})
+            for check in self._checks:
+                check.before_steps(model, replicas, setup)
+            # With wrong FSDP units the step would crash on some ranks, and hang on the others.
+            if replicas.any(bool(setup.errors and runner.units)):
+                setup.unchecked.append(NOT_RUN)
+            else:
+                with interrupts.one_at_a_time():
+                    try:
+                        report = self._report_of_steps(runner)
+                    finally:
+                        runner.restore()
+                report.findings[:0], report.unchecked[:0] = setup.findings, setup.unchecked
+            for check in self._checks:
+                check.finish(report)
+        return report
+
+
+def diagnose_and_cure(
+    model: nn.Module, step: Step, optimizer: Optimizers, *, steps: int, save_to: Folder
+) -> Report:
+    """Repeats the diagnosis until it needs no new detour. They stay only if its report is ok."""
+    with Cure() as cure:
+        while True:
+            diagnosis = _Diagnosis(steps, save_to, cure)
+            report = diagnosis.run(model, step, optimizer)
+            mismatch = next((x for x in report.errors if x.kind == "compile_mismatch"), None)
+            if not (diagnosis.found_detour or (mismatch and cure.run_eagerly(mismatch))):
+                cure.conclude(report)
+                return report
 
 
 def diagnose(
@@ -190,34 +248,7 @@ def diagnose(
         The findings, root cause first, and what could not be checked. If the step raises on one
         rank of a DDP or FSDP model, every rank raises.
     """
-    require_model(model)
-    replicas = Replicas(model)
-    with replicas.in_step(), Progress() as progress:
-        require_counts(steps=steps)
-        if not callable(step):
-            raise TypeError(
-                f"step is a {type(step).__name__}, but must be a function, such as lambda: "
-                "model(**batch).loss."
-            )
-        if not isinstance(optimizer, Sequence):
-            optimizer = [] if optimizer is None else [optimizer]
-        runner, checks = StepRunner(model, step, optimizer, replicas, progress), registered()
-        report = setup = Report(verified={"parameter": len(list(model.parameters()))})
-        for check in checks:
-            check.before_steps(model, replicas, setup)
-        # With wrong FSDP units the step would crash on some ranks, and hang on the others.
-        if replicas.any(bool(setup.errors and runner.units)):
-            setup.unchecked.append("the steps: they were not run, because the sharding is wrong")
-        else:
-            with interrupts.one_at_a_time():
-                try:
-                    report = _report_of_steps(runner, checks, steps, save_to)
-                finally:
-                    runner.restore()
-            report.findings[:0], report.unchecked[:0] = setup.findings, setup.unchecked
-        for check in checks:
-            check.finish(report)
-    return report
+    return _Diagnosis(steps, save_to, None).run(model, step, optimizer)
 
 
 def preflight(
@@ -226,14 +257,22 @@ def preflight(
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     steps: int = 2,
+    cure: bool = False,
     save_to: Folder = None,
 ) -> Report:
     """The same as `diagnose`, but raises `PreflightError` unless the report is ok.
 
-    If it is ok, any warnings are printed to standard error.
+    If it is ok, any warnings and detours are printed to standard error.
+
+    Args:
+        cure: Looks for a `detour` round each faulty operation. If the whole diagnosis passes with
+            them, they stay installed and are listed in ``report.detours``. If not, none stays.
     """
-    report = diagnose(model, step, optimizer, steps=steps, save_to=save_to)
+    if not isinstance(cure, bool):
+        raise TypeError(f"cure is {cure!r}, but must be True or False.")
+    examine = diagnose_and_cure if cure else diagnose
+    report = examine(model, step, optimizer, steps=steps, save_to=save_to)
     report.raise_on_error()
-    for finding in report.findings:
-        print(f"suregrad {finding}", file=sys.stderr)
+    for each in (*report.findings, *report.detours):
+        print(f"suregrad {each}", file=sys.stderr)
     return report

@@ -1,7 +1,9 @@
 """What the doctor found, for programs, terminals and logs."""
 
+import contextlib
 import dataclasses
 import json
+import math
 import os
 import textwrap
 from dataclasses import KW_ONLY, dataclass, field
@@ -62,11 +64,65 @@ class Finding:
             "saved": [self.reproducer or ""],
             "fix": [self.fix],
         }
-        lines = [_paragraph("", f"{self.severity}: {self.kind}"), _paragraph("  ", self.message)]
-        for label, texts in details.items():
-            for number, text in enumerate(filter(None, texts)):
-                lines.append(_paragraph(f"  {'' if number else label:<12}", text))
-        return "\n".join(lines)
+        return _section(f"{self.severity}: {self.kind}", self.message, details)
+
+
+@dataclass(eq=False)
+class Detour:
+    """An operation that is routed round its kernel. As a context manager, it is removed at exit.
+
+    Attributes:
+        op: Such as ``"aten.mm.default"``, or ``"torch.compile"``.
+        via: ``"contiguous"``, ``"float32"``, ``"decomposition"``, ``"cpu"`` or ``"eager"``.
+        fault: What the doctor saw go wrong, if it was the doctor that installed the detour.
+        cost: The seconds that it adds to the call that went wrong. None if it was not timed.
+        calls: How often one step calls the operation, if the doctor has counted.
+    """
+
+    op: str
+    via: str
+    _: KW_ONLY
+    fault: str = ""
+    cost: float | None = None
+    calls: int = 0
+
+    def __post_init__(self) -> None:
+        self.undo = contextlib.ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy describes the detour, but cannot remove it."""
+        return {**vars(self), "undo": contextlib.ExitStack()}
+
+    @property
+    def line(self) -> str:
+        """The line of Python that installs it."""
+        return f'suregrad.detour("{self.op}", "{self.via}")'
+
+    def remove(self) -> None:
+        """Gives the operation back to its kernel. A second call does nothing."""
+        self.undo.close()
+
+    def __enter__(self) -> "Detour":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def __str__(self) -> str:
+        cost = "Whatever compiling gained." if self.via == "eager" else ""
+        if self.cost is not None:
+            cost = f"{self.cost * 1e3:,.2f} ms more for the call that went wrong."
+            cost += f" A step makes {counted(self.calls, 'call')}." if self.calls else ""
+        text = _section(f"detour: {self.op}, via {self.via}", self.fault, {"cost": [cost]})
+        return f"{text}\n  {'next time':<12}{printable(self.line)}"  # unbroken, to be copied
+
+
+def _section(title: str, text: str, details: dict[str, list[str]]) -> str:
+    lines = [_paragraph("", title), _paragraph("  ", text)]
+    for label, texts in details.items():
+        for number, each in enumerate(filter(None, texts)):
+            lines.append(_paragraph(f"  {'' if number else label:<12}", each))
+    return "\n".join(filter(None, lines))
 
 
 def owner_of(names: list[str]) -> str | None:
@@ -96,6 +152,9 @@ class Report:
         unchecked: What could not be verified, and why.
         verified: How many things of each kind were checked, such as ``{"operation": 1200}``.
         complete: False if a part of the input, such as a checkpoint's file, could not be read.
+        share: The share of the step's operation calls that were compared with a reference, from 0
+            to 1. None if no step was traced.
+        detours: Those that ``cure=True`` has installed.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -103,6 +162,8 @@ class Report:
     unchecked: list[str] = field(default_factory=list)
     verified: dict[str, int] = field(default_factory=dict)
     complete: bool = True
+    share: float | None = None
+    detours: list[Detour] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:
@@ -135,10 +196,12 @@ class Report:
         if not self.complete:
             partly = f" It found {found} in the rest." if errors else ""
             verdict = f"suregrad could not read everything.{partly}"
+        if self.share is not None:  # rounded down, so that 100% means all
+            verdict += f" It verified {math.floor(self.share * 1000) / 10:g}% of the operations."
         return verdict + (f" It checked {listed(checked)}." if checked else "")
 
     def __str__(self) -> str:
-        parts = [_paragraph("", self._headline()), *map(str, self.findings)]
+        parts = [_paragraph("", self._headline()), *map(str, [*self.findings, *self.detours])]
         if self.unchecked:
             lines = [_paragraph("  - ", text) for text in self.unchecked]
             parts.append("\n".join(["Not checked:", *lines]))

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 from suregrad._core.patching import patched
 from suregrad.doctor.arguments import Folder, require_counts
-from suregrad.doctor.diagnose import diagnose
+from suregrad.doctor.diagnose import diagnose, diagnose_and_cure
 from suregrad.doctor.monitor import Monitor
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.state import Snapshot
@@ -68,7 +68,7 @@ class DoctorCallback(TrainerCallback):
     GRPO and RLOO it waits for a batch in which some advantage is not zero.
 
     Args:
-        steps, save_to: As for `preflight`.
+        steps, cure, save_to: As for `preflight`.
         every, patience: As for `Monitor`.
 
     Attributes:
@@ -76,10 +76,17 @@ class DoctorCallback(TrainerCallback):
     """
 
     def __init__(
-        self, *, steps: int = 2, every: int = 1, patience: int = 3, save_to: Folder = None
+        self,
+        *,
+        steps: int = 2,
+        every: int = 1,
+        patience: int = 3,
+        save_to: Folder = None,
+        cure: bool = False,
     ) -> None:
         require_counts(steps=steps, every=every, patience=patience)
         self._steps, self._save_to = steps, save_to
+        self._diagnose = diagnose_and_cure if cure else diagnose
         self._monitoring = {"every": every, "patience": patience}
         self._hooks = contextlib.ExitStack()
         self._monitor: Monitor | None = None
@@ -170,7 +177,7 @@ class DoctorCallback(TrainerCallback):
         bookkeeping = _bookkeeping(trainer)
         try:
             with Replicas(trainer.model).syncing():
-                report = diagnose(
+                report = self._diagnose(
                     trainer.model, step, optimizer, steps=self._steps, save_to=self._save_to
                 )
         finally:

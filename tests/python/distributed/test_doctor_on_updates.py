@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 import suregrad
 from ranks import named, needs_sharding, on_ranks
 from sharded import Model, batch, own_rows, shard
-from suregrad.doctor.tools.run import run_script
+from suregrad.doctor.tools.script_steps import Script, check_script
 
 
 def loss_of(model, call):
@@ -70,9 +70,7 @@ def unequal_rates_in_a_script(folder):
         script, own = folder / f"train_{dist.get_rank()}.py", f"sys.modules[{__name__!r}]"
         script.write_text(f"import sys\n{own}.train(*{own}.replicated({is_faulty}))")
         kinds = [None] * 2
-        dist.all_gather_object(
-            kinds, [x.kind for x in run_script(script, [], 2, None, False).errors]
-        )
+        dist.all_gather_object(kinds, [x.kind for x in check_script(Script(script)).report.errors])
         assert {*kinds[0], *kinds[1]} == ({"ranks_disagree"} if is_faulty else set())
 
 
@@ -117,7 +115,7 @@ def a_forward_before_the_optimizer_in_a_script(folder):
     for reshards in (False, True):
         script, own = folder / f"train_{dist.get_rank()}.py", f"sys.modules[{__name__!r}]"
         script.write_text(f"import sys\n{own}.train(*{own}.built_after_a_forward({reshards}))")
-        report = run_script(script, [], 2, None, False)
+        report = check_script(Script(script)).report
         assert ["before any forward" in x.fix for x in report.errors] == [True] * (not reshards), (
             str(report)
         )

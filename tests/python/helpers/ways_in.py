@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import suregrad
-from suregrad.doctor.tools.run import run_script
+from suregrad.doctor.tools.script_steps import Script, check_script
 
 
 def verdicts(report):
@@ -18,7 +18,7 @@ def run_source(*parts, steps=2):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
         script.write_text("\n".join(map(textwrap.dedent, parts)))
-        return run_script(script, [], steps, None, keep_going=False)
+        return check_script(Script(script, steps=steps)).report
 
 
 def train(setup, steps=1):

@@ -4,5 +4,6 @@ from suregrad._core.torch_private.autograd import *  # noqa: F403
 from suregrad._core.torch_private.compiler import *  # noqa: F403
 from suregrad._core.torch_private.devices import *  # noqa: F403
 from suregrad._core.torch_private.dispatcher import *  # noqa: F403
+from suregrad._core.torch_private.kernels import *  # noqa: F403
 from suregrad._core.torch_private.modules import *  # noqa: F403
 from suregrad._core.torch_private.tensors import *  # noqa: F403

@@ -23,6 +23,7 @@ from suregrad.doctor.trace.inventory import ancestors
 
 Unit = tuple[str, ...]  # the names of its modules
 ROOT: Unit = ("",)
+NOT_RUN = "the steps: they were not run, because the sharding is wrong"
 
 
 class Problem(NamedTuple):

@@ -90,9 +90,12 @@ class WrongResult(Check):
             where = review.located(site, blame_function=False)
             finding = Finding("wrong_result", severity, message, fault.fix, names, **where)
             review.add_cause(finding, site)
-        review.report.verified["operation"] = operations.verified.total()
+        verified = review.report.verified["operation"] = operations.verified.total()
+        missed = 0
         for (name, reason), calls in operations.skipped.items():
             # Such calls go unmentioned if others were verified, or if an error explains them.
             explained = operations.verified[name] or trace.has_numeric_error
             if reason != _UNDETERMINED or not explained:
                 review.report.unchecked.append(f"{name} ({counted(calls, 'call')}): {reason}")
+                missed += calls
+        review.report.share = verified / (verified + missed) if verified + missed else None

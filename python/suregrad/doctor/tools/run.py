@@ -1,247 +1,129 @@
-"""`suregrad run`: traces the first steps of an unchanged training script."""
+"""`suregrad run`: checks a script, and runs it again to try what might cure its fault.
+
+A script's step cannot be repeated, and its process cannot be put back as it was. So each further
+try starts the script anew, in a process of its own.
+"""
 
 import contextlib
 import gc
-import inspect
-import itertools
-import runpy
+import multiprocessing
+import os
 import sys
-import traceback
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from suregrad._core import torch_private
-from suregrad._core.patching import patched
-from suregrad._core.text import first_line
-from suregrad.doctor import checks
-from suregrad.doctor.arguments import Folder
-from suregrad.doctor.checks.compile_mismatch import judge_later_step
-from suregrad.doctor.progress import Progress
-from suregrad.doctor.replay.awaited_step import AwaitedStep
+from suregrad._core.text import first_line, printable
+from suregrad.distributed import world
+from suregrad.doctor.cure import Cure
+from suregrad.doctor.replay import cures
 from suregrad.doctor.replay.state import live_instances
-from suregrad.doctor.report import BACKWARD, FORWARD, Report
-from suregrad.doctor.trace.backward import around_backward
-from suregrad.doctor.trace.events import Listener
-from suregrad.doctor.trace.inventory import Inventory, groups_of, unwrapped
-from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
-from suregrad.doctor.trace.places import Place
-from suregrad.doctor.trace.record import Trace
-from suregrad.doctor.trace.tracer import LossWithoutGradient, Tracer
+from suregrad.doctor.report import CURES, DOES_NOT_CURE, Finding, Report
+from suregrad.doctor.tools.script_steps import Outcome, Script, check_script, outermost
 
-# How long to wait for an optimizer to step: in backward passes, and in steps of another optimizer.
-_MOST_PASSES, _MOST_EXTRA_STEPS = 512, 16
+_NOT_REPEATED = "could not be tried (the fault did not come again when the script was run anew)"
 
 
-class ScriptError(RuntimeError):
-    """The script failed, or ended before it trained anything."""
+class _Start(NamedTuple):
+    """How the script's first run began, which the script itself may since have changed."""
 
+    folder: str
+    environment: dict[str, str]
+    seed: int
 
-class _Stop(BaseException):
-    """Ends the script. It is no Exception, so the script's `except Exception` lets it through."""
+    def _call(self, function: Callable[..., Report], *arguments: Any) -> Report:
+        os.chdir(self.folder)
+        os.environ.clear()
+        os.environ.update(self.environment)
+        torch.manual_seed(self.seed)
+        multiprocessing.set_start_method(None, force=True)  # the script's workers start as usual
+        return function(*arguments)
 
-
-def _outermost(module: nn.Module) -> nn.Module:
-    """The largest live module that holds this one: a script may call only a model's parts."""
-    holders = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
-        if any(inner is module for inner in each.modules())
-    ]
-    return max(holders, key=lambda each: len(list(each.modules())), default=module)
-
-
-def _script_frames() -> list[FrameType]:
-    """The frames on the stack, from here out to the script's own."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return list(itertools.takewhile(lambda x: x.f_code is not run_script.__code__, frames))
-
-
-class _ScriptRun(Listener):
-    """Finds the script's models and optimizers as it runs, and decides when to stop it."""
-
-    def __init__(self, steps: int, save_to: Folder, keep_going: bool, progress: Progress) -> None:
-        self._steps, self._save_to, self._keep_going = steps, save_to, keep_going
-        self._inventory, self._progress, self._checks = Inventory(), progress, checks.registered()
-        self.trace = Trace(self._inventory, captures=save_to is not None)
-        self._awaited = AwaitedStep(_script_frames)
-        self._tracer = Tracer(self.trace, [*self._checks, self._awaited, self], progress)
-        self._tracer.operations.wants = self._wants
-        self.hooks = contextlib.ExitStack()
-        self.hooks.enter_context(self._tracer.tracing())
-        self._earlier_optimizers = live_instances(Optimizer)
-        self._is_training = False
-        self._passes_seen = 0
-        self.functional_passes = 0  # gradients taken without backward(), as torch.func takes them
-        self._has_run_forward = True  # since the last of those
-        self._report: Report | None = None
-
-    # ---- Finding the model and the optimizers ----------------------------------------------------
-
-    def _add_model(self, module: nn.Module) -> None:
-        if any(x.requires_grad for x in module.parameters()):
-            root, known = _outermost(module), len(self._inventory.modules)
-            self._inventory.add_model(root, f"{type(root).__name__}{known}" if known else "")
-            self._is_training = True
-
-    def _find_optimizers(self) -> None:
+    def anew(self, purpose: str, function: Callable[..., Report], *arguments: Any) -> Report:
+        print(f"suregrad: running the script again, {printable(purpose)}", file=sys.stderr)
         gc.collect()
-        made = [x for x in live_instances(Optimizer) if x not in self._earlier_optimizers]
-        made = [x for x in map(unwrapped, made) if "param_groups" in vars(x)]
-        for optimizer in made:
-            for tensor in groups_of(optimizer):
-                if tensor.grad is not None:
-                    self._inventory.add_unnamed(tensor)
-            if any(map(self._inventory.name_of, groups_of(optimizer))) or len(made) == 1:
-                self._inventory.add_optimizer(optimizer)
-
-    def _wants(self, place: Place) -> bool:
-        """Whether to trace an operation: not before training begins, nor after the report."""
-        if self._report is not None:
-            return False
-        self._is_training |= place.phase == BACKWARD
-        if place.phase == BACKWARD and self._has_run_forward and not self.trace.backward.passes:
-            self.functional_passes += 1
-            self._has_run_forward = False
-        if place.phase != FORWARD or not place.modules or not torch.is_grad_enabled():
-            return self._is_training
-        if self._inventory.name_of(place.modules[-1]) is None:
-            self._add_model(place.modules[-1])
-        self._has_run_forward = True
-        # A loss may take gradients of its own before backward(), so those count for less.
-        passes = self.trace.backward.passes or self.functional_passes // _MOST_EXTRA_STEPS
-        if passes != self._passes_seen:  # a new forward pass
-            self._passes_seen = passes
-            if not self._inventory.optimizers:
-                self._find_optimizers()
-            if self._has_waited_enough(passes) or self.trace.has_failed:
-                if not (self._keep_going and self.report().ok):
-                    raise _Stop
-                return False  # a dispatch mode cannot remove itself, so after_backward does that
-        return self._is_training
-
-    # ---- When to stop ----------------------------------------------------------------------------
-
-    def _has_waited_enough(self, passes: int) -> bool:
-        if passes < self._steps:
-            return False
-        if not self._inventory.optimizers or passes >= _MOST_PASSES * self._steps:
-            return True
-        return self._awaited.is_in_vain(self.trace)
-
-    def after_backward(self, trace: Trace) -> None:
-        if self._report is not None:
-            self._end()
-
-    def on_overflow(self, trace: Trace) -> None:
-        if trace.optimizer.overflows >= MOST_OVERFLOWS:
-            raise _Stop
-
-    def before_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
-        self._find_optimizers()
-        if trace.has_numeric_error:
-            self._end()
-
-    def after_optimizer_step(self, trace: Trace, optimizer: Optimizer) -> None:
-        counts = [trace.optimizer.steps[each] for each in self._inventory.optimizers]
-        self._progress.stage = f"checking, step {max(counts) + 1}"
-        enough = min(counts) >= self._steps or max(counts) >= self._steps + _MOST_EXTRA_STEPS
-        if enough or trace.has_numeric_error:
-            self._end()
-
-    def report(self, complete: bool = True) -> Report:
-        """The first call concludes from the steps so far."""
-        if self._report is None:
-            self._find_optimizers()
-            self.trace.finish()
-            review = checks.Review(self.trace, complete)
-            self._report = checks.conclude(self._checks, review, self._save_to)
-            if self.trace.locator.saw_compiled_call:
-                self._report.unchecked.append(
-                    "the compiled model's values: its operations were checked eagerly, and later "
-                    "steps only for NaN and dead gradients. suregrad.diagnose compares the two."
-                )
-        return self._report
-
-    def _end(self) -> None:
-        """Stops the script, or else lets it go on untraced."""
-        uses_compiler = self.trace.locator.saw_compiled_call
-        if not self.report().ok or not (uses_compiler or self._keep_going):
-            raise _Stop
-        self._tracer.stop()
-        self._progress.erase()
-        if uses_compiler:
-            self._check_compiled_steps(self.report())
-
-    def _check_compiled_steps(self, report: Report) -> None:
-        """The traced steps ran eagerly, so look at as many again, now that they run compiled."""
-        losses: list[Tensor] = []
-
-        def keep(given: list[Tensor]) -> None:
-            losses.extend(each.detach() for each in given)
-
-        @torch_private.opaque_to_compiler
-        def check(optimizer: Optimizer, args: object, kwargs: object) -> None:
-            if (number := report.verified.get("compiled step", 0) + 1) <= self._steps:
-                report.verified["compiled step"] = number
-                if finding := judge_later_step(self.trace, optimizer, losses):
-                    report.findings.insert(0, finding)
-                if finding or (number == self._steps and not self._keep_going):
-                    raise _Stop
-            losses.clear()
-
-        self.hooks.enter_context(around_backward(before=keep))
-        self.hooks.enter_context(register_optimizer_step_pre_hook(check))
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(self._call, function, *arguments).result()
 
 
-@contextlib.contextmanager
-def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    with (
-        patched(sys, "argv", [str(script), *arguments]),
-        patched(sys, "path", [str(script.resolve().parent), *sys.path]),
-    ):
-        yield
-
-
-def _show_failure(error: BaseException, script: Path) -> None:
-    """The traceback as Python would print it, from the script's own frame down."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename != str(script):
-        trace = trace.tb_next
-    traceback.print_exception(type(error), error, trace)
-
-
-def run_script(
-    script: Path, arguments: Sequence[str], steps: int, save_to: Folder, keep_going: bool
+def _with_cure(
+    script: Script, name: str | None, devices: Collection[str], compiled: bool
 ) -> Report:
-    """Stops the script after `steps` optimizer steps, or before one that is known to be wrong."""
-    if not script.is_file():
-        raise ScriptError(f"{script} is not a file. Name the Python script that trains the model.")
-    failure = None
-    with Progress() as progress, _as_main(script, arguments):
-        progress.stage = "checking, step 1"
-        run = _ScriptRun(steps, save_to, keep_going, progress)
+    """In a new process, which prints nothing. The cure begins with the model's first forward."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    applying = contextlib.ExitStack()  # never closed: it ends with the process
+
+    def begin(module: nn.Module, args: Any) -> None:
+        if name and torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()):
+            hook.remove()
+            optimizers = [x for x in live_instances(Optimizer) if "param_groups" in vars(x)]
+            trained = SimpleNamespace(model=outermost(module), optimizers=optimizers)
+            applying.enter_context(cures.applied(name, trained, devices, compiled))
+
+    hook = register_module_forward_pre_hook(begin)
+    return check_script(script._replace(save_to=None, keep_going=False)).report
+
+
+def _try_cures(start: _Start, script: Script, outcome: Outcome) -> dict[str, str]:
+    compiled = outcome.report.errors[0].kind == "compile_mismatch"
+
+    def outcome_of(name: str | None) -> str:
+        purpose = f"to try {name}" if name else "to see that the fault comes every time"
         try:
-            with run.hooks:
-                runpy.run_path(str(script), run_name="__main__")
-        except (_Stop, LossWithoutGradient):
-            return run.report()
-        except SystemExit as ending:
-            failure = f"SystemExit: {ending.code}" if ending.code else None
+            report = start.anew(purpose, _with_cure, script, name, outcome.devices, compiled)
         except Exception as error:
-            _show_failure(error, script)
-            failure = first_line(error)
-    report = run.report(complete=failure is None)
-    if failure and not run.trace.has_numeric_error:
-        raise ScriptError(f"{script} failed with {failure}")
-    if failure:
-        report.unchecked.append(f"the rest of the script, which then raised {failure}")
-    elif not (run.trace.backward.passes or run.functional_passes):
-        raise ScriptError(f"{script} ended without a backward pass, so there was nothing to check.")
+            return f"could not be tried ({first_line(error)})"
+        return cures.outcome(report)
+
+    tried = {name: outcome_of(name) for name in outcome.to_try}
+    needs_control = CURES in tried.values() and DOES_NOT_CURE not in tried.values()
+    if needs_control and outcome_of(None) != DOES_NOT_CURE:
+        return {name: _NOT_REPEATED if each == CURES else each for name, each in tried.items()}
+    return tried
+
+
+def _cured(script: Script, compile_fault: Finding | None = None) -> Outcome:
+    with Cure() as cure:
+        if compile_fault is not None:
+            cure.run_eagerly(compile_fault)
+        outcome = check_script(script, cure)
+        cure.conclude(outcome.report)
+    return outcome
+
+
+def _eagerly(script: Script, compile_fault: Finding) -> Report:
+    return _cured(script, compile_fault).report
+
+
+def _has_other_ranks() -> bool:
+    """The script may have left its process group on the way out, so the launcher is asked too."""
+    launched = os.environ.get("WORLD_SIZE", "1") != "1"
+    return launched or (world.is_distributed() and torch.distributed.get_world_size() > 1)
+
+
+def run_script(script: Script, cure: bool = False) -> Report:
+    """With `cure`, the script goes on with a detour round each faulty operation."""
+    start = _Start(os.getcwd(), dict(os.environ), torch.initial_seed())
+    outcome = _cured(script) if cure else check_script(script)
+    report = outcome.report
+    if not (outcome.known or outcome.to_try):
+        return report
+    finding = report.errors[0]
+    if _has_other_ranks():
+        report.unchecked.append(cures.ONE_PROCESS)
+        cures.record(finding, outcome.known)
+    elif cure and finding.kind == "compile_mismatch":
+        return start.anew(f"without compiling. {finding.message}", _eagerly, script, finding)
+    else:
+        cures.record(finding, outcome.known | _try_cures(start, script, outcome))
     return report

@@ -29,6 +29,7 @@ class OperationTracer(torch_private.DispatchMode):
     def __init__(self, trace: Trace, listeners: Sequence[Listener], progress: Progress) -> None:
         super().__init__()
         self.trace, self.listeners, self._progress = trace, listeners, progress
+        self._menders = [x for x in listeners if type(x).mend_result is not Listener.mend_result]
         # Whether to trace a call. `suregrad run` leaves out all that comes before training starts.
         self.wants: Callable[[Place], bool] = lambda place: True
         self.on_overflow: Callable[[], None] = lambda: None
@@ -102,6 +103,8 @@ class OperationTracer(torch_private.DispatchMode):
             call.result = run()
         if any(each.is_meta or host.is_wrapper(each) for each in tensors_in(call.result)):
             return call.result
+        for listener in self._menders:
+            listener.mend_result(call)
         with torch_private.unobserved():
             for listener in self.listeners:
                 listener.after_kernel(call)

@@ -114,8 +114,11 @@ class Listener:
     def before_kernel(self, call: OperationCall) -> None:
         """An operation that computes values is about to run, and may overwrite its inputs."""
 
+    def mend_result(self, call: OperationCall) -> None:
+        """It has run. A listener may run it again in another way, and replace `call.result`."""
+
     def after_kernel(self, call: OperationCall) -> None:
-        """It has run, and `call.result` is set."""
+        """It has run, and `call.result` is final."""
 
     def after_view(self, call: OperationCall) -> None:
         """An operation has returned a view of its first input, as `detach` does too."""

@@ -18,9 +18,9 @@ from suregrad.doctor.trace.record import Trace
 
 FREEZE = "If that is meant, freeze them with requires_grad_(False)."
 KERNEL_FIX = (
-    "The kernel is at fault, not your model. Avoid this operation or its layout (try "
-    ".contiguous(), or an equivalent formula), or change the version of torch or of the device's "
-    "backend. To report it, save a reproducer with save_to= (or --save-to)."
+    "The kernel is at fault, not your model. preflight(..., cure=True) and suregrad run --cure "
+    "look for a detour round it. If there is none, avoid this operation, or change the version of "
+    "torch or of the device's backend. To report it, save a reproducer with save_to= or --save-to."
 )
 
 

@@ -1,0 +1,141 @@
+"""`detour`: routes an operation round its kernel, for the whole process."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from suregrad._core import torch_private
+from suregrad.doctor import host
+from suregrad.doctor.detours import decompositions, routes
+from suregrad.doctor.reference import operations
+from suregrad.doctor.reference.rules import Arguments
+from suregrad.doctor.report import Detour
+
+COMPILE, EAGER = "torch.compile", "eager"
+
+
+class _Routing(threading.local):
+    """The detours that this thread is inside. Their own calls go straight to the kernel."""
+
+    def __init__(self) -> None:
+        self.inside: set[Detour] = set()
+
+
+_routing = _Routing()
+_installed: dict[Any, tuple[list[Detour], contextlib.ExitStack]] = {}  # by overload; the last rules
+_kept: set[Detour] = set()  # so that the garbage collector removes none
+
+
+def _operation_named(op: Any) -> Any:
+    if not isinstance(op, str) and torch_private.schema(op) is None:
+        raise TypeError(
+            f'op is a {type(op).__name__}, but must be a name such as "aten.mm.default".'
+        )
+    space, name, overload, *extra = [*str(op).replace("::", ".").split("."), "", ""]
+    packet = getattr(getattr(torch.ops, space, None), name, None) if space and name else None
+    if not hasattr(packet, "overloads") or any(extra):
+        raise ValueError(
+            f"torch has no operation {op!r}. Name it as a finding's `op` does, such as "
+            '"aten.mm.default".'
+        )
+    overloads = packet.overloads()  # type: ignore[union-attr]
+    if overload not in overloads:
+        choices = ", ".join(f"{space}.{name}.{each}" for each in overloads)
+        raise ValueError(f"{op!r} does not name one operation. Choose from {choices}.")
+    return getattr(packet, overload)
+
+
+def _require_routable(operation: Any, via: str) -> None:
+    if via not in routes.WAYS:
+        raise ValueError(f"via is {via!r}, but must be one of {', '.join(map(repr, routes.WAYS))}.")
+    about = operations.describe(operation)
+    moves_memory = about.reshapes_in_place or about.leaves_garbage or about.communicates
+    if about.is_view or moves_memory or about.name.startswith("as_strided"):
+        raise ValueError(f"{operation} views, allocates or sends memory, so it has no detour.")
+    if not torch_private.reaches_a_kernel(operation):
+        raise ValueError(
+            f"{operation} has no kernel to route round: torch turns it into other operations. "
+            "suregrad.diagnose names the one that is at fault."
+        )
+    if via == routes.DECOMPOSITION and decompositions.find(operation) is None:
+        raise ValueError(f"{operation} has no decomposition into other operations.")
+
+
+def _overloads_of(operation: Any, via: str) -> list[Any]:
+    """With its out= form, which compiled code calls, and a backward that reads what it saves."""
+    packet = operation.overloadpacket
+    forms = [getattr(packet, name) for name in packet.overloads()]
+    with_out = [
+        x for x in forms if x is not operation and operations.functional_form(x) is operation
+    ]
+    backward = decompositions.backward_of(operation) if via == routes.DECOMPOSITION else []
+    return [operation, *with_out, *backward]
+
+
+def _route(operation: Any, detours: list[Detour], args: Any, kwargs: Any) -> Any:
+    chosen, given = detours[-1], Arguments(args, kwargs)
+    if chosen in _routing.inside:
+        routes.refuse_circle(chosen)
+        return NotImplemented
+    if not all(host.has_data(tensor) for _, tensor in given.tensors()):
+        return NotImplemented  # sparse, nested and quantized tensors have kernels of their own
+    _routing.inside.add(chosen)
+    try:
+        with torch_private.unobserved():
+            return routes.run(chosen, operation, given)
+    finally:
+        _routing.inside.remove(chosen)
+
+
+@contextlib.contextmanager
+def _routed(operation: Any, made: Detour) -> Iterator[None]:
+    detours, stack = _installed.get(operation) or ([], contextlib.ExitStack())
+    detours.append(made)
+    if operation not in _installed:
+        route = functools.partial(_route, operation, detours)
+        stack.enter_context(torch_private.before_kernels(operation, route))
+        _installed[operation] = detours, stack
+    try:
+        yield
+    finally:
+        if detours == [made]:
+            stack.close()
+            del _installed[operation]
+        detours.remove(made)
+
+
+def detour(op: str, via: str) -> Detour:
+    """Routes an operation round its kernel, from now on, on every device and thread.
+
+    Nothing is verified here. ``preflight(..., cure=True)`` finds the detours that work.
+
+    Args:
+        op: As a finding names it, such as ``"aten.nll_loss_backward.default"``.
+        via: ``"contiguous"`` runs the kernel on contiguous copies. ``"float32"`` widens 16-bit
+            arguments, and the masks and integers that are combined with floats.
+            ``"decomposition"`` computes it from other operations. ``"cpu"`` runs it there.
+            ``detour("torch.compile", "eager")`` makes compiled code run eagerly.
+
+    Returns:
+        The detour, which stays until its ``remove()``, or the end of its ``with`` block.
+    """
+    with contextlib.ExitStack() as stack:
+        if op == COMPILE and via != EAGER:
+            raise ValueError(f"via is {via!r}, but the only way round {COMPILE} is {EAGER!r}.")
+        if op == COMPILE:
+            made = Detour(op, via)
+            stack.enter_context(torch_private.without_compiler())
+        else:
+            operation = _operation_named(op)
+            _require_routable(operation, via)
+            made = Detour(str(operation), via)
+            for each in _overloads_of(operation, via):
+                stack.enter_context(_routed(each, made))
+        _kept.add(made)
+        stack.callback(_kept.discard, made)
+        made.undo.enter_context(stack.pop_all())
+    return made

@@ -1,0 +1,101 @@
+"""Faults in the CPU's own kernels, which imitate those that have been reported on other devices.
+
+Each function is a context manager. A script that imports this module can also enter one for good.
+"""
+
+import contextlib
+import warnings
+
+import torch
+from torch.nn import functional as F
+
+aten = torch.ops.aten
+_CPU = torch._C.DispatchKey.CPU
+_installed = contextlib.ExitStack()
+
+
+def install(*faults):
+    for fault in faults:
+        _installed.enter_context(fault())
+
+
+@contextlib.contextmanager
+def _replaced(operation, kernel):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library = torch.library.Library("aten", "IMPL")
+        library.impl(operation, kernel, "CPU")
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+def zero_gradient_per_token():
+    """F1: the backward of nll_loss gives zeros for reduction="none"."""
+
+    def kernel(upstream, input, target, weight, reduction, *rest):
+        out = torch.empty_like(input)
+        aten.nll_loss_backward(upstream, input, target, weight, reduction, *rest, grad_input=out)
+        return out.zero_() if reduction == 0 else out
+
+    return _replaced(aten.nll_loss_backward.default, kernel)
+
+
+def float_times_bool():
+    """T1: the product of a float and a bool is a bool."""
+
+    def kernel(a, b):
+        dtype = torch.result_type(a, b)
+        product = torch.mul(a, b, out=torch.empty(0, dtype=dtype))
+        return product.bool() if getattr(b, "dtype", None) == torch.bool else product
+
+    return _replaced(aten.mul.Tensor, kernel)
+
+
+def update_skips_strided():
+    """T2: an in-place operation of the optimizer leaves a non-contiguous parameter alone."""
+
+    def kernel(x, a, b, *, value=1):
+        return torch.addcdiv(x, a, b, value=value, out=x) if x.is_contiguous() else x
+
+    return _replaced(aten.addcdiv_.default, kernel)
+
+
+def softmax_of_some_lengths():
+    """T3: finite, but wrong where the length is no multiple of 4."""
+
+    def kernel(x, dim, half_to_float):
+        result = aten._softmax(x, dim, half_to_float, out=torch.empty(0, dtype=x.dtype))
+        return result.roll(1, dim) if x.shape[dim] % 4 else result
+
+    return _replaced(aten._softmax.default, kernel)
+
+
+def attention_of_nan():
+    """F4, where math attention was the cure."""
+
+    def kernel(query, *rest, **options):
+        return torch.full_like(query, torch.nan), query.new_zeros(query.shape[:3]).float()
+
+    return _replaced(aten._scaled_dot_product_flash_attention_for_cpu.default, kernel)
+
+
+def gelu_of_nan_in_16_bits():
+    """F4, where float32 was the cure."""
+
+    def kernel(x, *, approximate="none"):
+        result = aten.gelu(x, approximate=approximate, out=torch.empty_like(x))
+        return result if x.dtype != torch.bfloat16 else result.fill_(torch.nan)
+
+    return _replaced(aten.gelu.default, kernel)
+
+
+def wrong_exponential():
+    """No detour helps on the CPU: torch's decomposition of exp is exp."""
+    return _replaced(aten.exp.default, lambda x: F.softplus(x))
+
+
+def compiler_of_nan(graph, inputs):
+    """F4, where not compiling was the cure: a backend for torch.compile."""
+    return lambda *given: [each * torch.nan for each in graph(*given)]
