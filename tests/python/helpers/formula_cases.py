@@ -109,24 +109,6 @@ def _grouped_product(p):
     return aten._grouped_mm(p.normal(), p.normal(2, p.width, p.width), offsets)
 
 
-def _device_attention(kernel, p):
-    """Forward and backward of an accelerator's kernel. The arguments differ only in order."""
-    query, key, value = (p.heads().detach() for _ in range(3))
-    known = {"query": query, "key": key, "value": value, "dropout_p": 0.0, "is_causal": True}
-    known |= {"compute_log_sumexp": True, "grad_input_mask": [True, True, True, False]}
-    known |= {"max_q": p.length, "max_k": p.length, "attn_bias": None}
-
-    def call(name):
-        operation = getattr(aten, f"_scaled_dot_product_{kernel}_attention{name}").default
-        needed = [x.name for x in operation._schema.arguments if not x.kwarg_only]
-        needed = needed if name else needed[: needed.index("is_causal") + 1]
-        return operation(*(known.get(name, torch.empty(0)) for name in needed))
-
-    known["out"], known["logsumexp"] = call("")[:2]
-    known["grad_out"] = known["grad_out_"] = p.heads().detach()
-    call("_backward")
-
-
 def _device_batch_norm(vendor, p):
     x, weight, running = p.image().detach(), p.normal(32), _statistics(p)
     forward = getattr(aten, f"{vendor}_batch_norm")
@@ -142,16 +124,6 @@ def _device_rms_norm(p):
     aten._fused_rms_norm_backward(p.normal(), x, [p.width], rstd, weight, [True, True])
 
 
-def _cpu_attention(operation, *args, **kwargs):
-    given = dict(zip((x.name for x in operation._schema.arguments), args, strict=False))
-    tensors = given["query"], given["key"], given["value"]
-    if "out" not in given:
-        return aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, True)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        args[0], *tensors, given["out"], given["logsumexp"], 0.0, True
-    )
-
-
 def _cpu_rms_norm_backward(upstream, x, shape, rstd, weight, mask):
     normal, scaled = x.float() * rstd, upstream.float() * weight
     to_x = (scaled - normal * (scaled * normal).mean(-1, keepdim=True)) * rstd
@@ -161,9 +133,7 @@ def _cpu_rms_norm_backward(upstream, x, shape, rstd, weight, mask):
 def run_on_cpu(operation, args, kwargs):
     """Runs an operation. One that only accelerators have is put together from the CPU's."""
     name = operation._schema.name.removeprefix("aten::")
-    if name.startswith("_scaled_dot_product") and "for_cpu" not in name:
-        found = _cpu_attention(operation, *args)
-    elif name in ("cudnn_batch_norm", "miopen_batch_norm"):
+    if name in ("cudnn_batch_norm", "miopen_batch_norm"):
         found = aten.native_batch_norm(*args)
     elif name in ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"):
         x, upstream, *rest = args
@@ -286,10 +256,6 @@ DIRECT = {
     "_fused_sgd": functools.partial(_fused_step, torch.optim.SGD, momentum=0.9),
     "_fused_rms_norm": _device_rms_norm,
     **{f"{x}_batch_norm": functools.partial(_device_batch_norm, x) for x in ("cudnn", "miopen")},
-    **{
-        f"_scaled_dot_product_{x}_attention": functools.partial(_device_attention, x)
-        for x in ("flash", "efficient", "cudnn")
-    },
 }
 
 

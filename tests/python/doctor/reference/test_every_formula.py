@@ -56,9 +56,6 @@ NOT_COMPARED = {
     "suregrad::soft": _backend_state(SoftOutputs),
     "suregrad::lstm": _backend_state(ForwardOutputs),
     "mkldnn_rnn_layer": [3],  # oneDNN's workspace
-    # The logsumexp, which each device pads in its own way.
-    "_scaled_dot_product_efficient_attention.": [1],
-    "_scaled_dot_product_cudnn_attention.": [1],
     # found_inf depends on every element of every gradient, and so on more than a sample.
     "_amp_foreach_non_finite_check_and_unscale": [1],
     **_collected("NOT_COMPARED"),

@@ -2,7 +2,10 @@
 
 from suregrad.doctor.reference.formulas import (
     attention,
+    attention_kernels,
     convolution,
+    convolution_kernels,
+    dropout,
     elementwise,
     indexing,
     losses,
@@ -15,12 +18,17 @@ from suregrad.doctor.reference.formulas import (
     own_soft,
     products,
     recurrent,
+    recurrent_kernels,
     reductions,
+    sync_batch_norm,
 )
 
 __all__ = [
     "attention",
+    "attention_kernels",
     "convolution",
+    "convolution_kernels",
+    "dropout",
     "elementwise",
     "indexing",
     "losses",
@@ -33,5 +41,7 @@ __all__ = [
     "own_soft",
     "products",
     "recurrent",
+    "recurrent_kernels",
     "reductions",
+    "sync_batch_norm",
 ]

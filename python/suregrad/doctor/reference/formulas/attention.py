@@ -1,18 +1,16 @@
-"""Fused attention, under the names and argument orders of each device's kernels."""
+"""The arithmetic of fused attention. Tensors are [..., head, position, feature]."""
 
+import contextlib
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from suregrad._core import torch_private
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas.elementwise import exp, log
 from suregrad.doctor.reference.formulas.reductions import softmax_parts
-from suregrad.doctor.reference.rules import Arguments, Unverifiable, rule
-from suregrad.doctor.reference.sampling import Axis, Key, Split, TensorAxes
+from suregrad.doctor.reference.sampling import Axis
 from suregrad.doctor.reference.values import (
     Value,
     in_accumulators,
@@ -22,8 +20,6 @@ from suregrad.doctor.reference.values import (
     where,
 )
 
-_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-_SYNONYMS = {"attn_bias": "attn_mask", "grad_out_": "grad_out"}
 # An exponential that is about to be rounded to 16 bits may be rough: torch's CPU kernel takes it
 # from a cubic, which is off by up to 1.1e-4. That shows in the float32 logsumexp.
 _ROUGH_EXPONENTIAL = 2.0**-12
@@ -36,6 +32,8 @@ class Sample(NamedTuple):
     given: dict[str, Any]
     rows: Array
     columns: Array
+    visible: Array | None = None  # [row, column]. If given, it takes the place of `is_causal`.
+    rounds_scores: bool = False  # the kernel may hold them in the tensors' own dtype
 
     @property
     def scale(self) -> float:
@@ -44,18 +42,33 @@ class Sample(NamedTuple):
 
     def per_query_head(self, name: str) -> Value:
         x: Value = self.given[name]
-        repeats = self.given["query"].shape[1] // x.shape[1]
-        return x.moved(lambda array: array.repeat(repeats, 1))
+        repeats = self.given["query"].shape[-3] // x.shape[-3]
+        return x.moved(lambda array: array.repeat(repeats, -3))
+
+    def in_score_precision(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.rounds_scores else in_accumulators()
 
     def scores(self) -> Value:
-        if self.given.get("dropout_p"):
-            raise Unverifiable("its dropout mask stays inside the kernel")
         scores: Value = (self.given["query"] @ self.per_query_head("key").mT) * self.scale
         if (mask := self.given.get("attn_mask")) is not None:
-            scores = scores + mask
+            scores = scores + mask if mask.is_float else where(mask, scores, -np.inf)
+        if self.visible is not None:
+            return where(self.visible, scores, -np.inf)
         if self.given.get("is_causal"):
-            scores = where(self.rows[:, None] >= self.columns, scores, -np.inf)
+            return where(self.rows[:, None] >= self.columns, scores, -np.inf)
         return scores
+
+    def plain_logsumexp(self) -> Array:
+        """Without error bounds, which take ten times as long."""
+        keys = self.per_query_head("key").value.swapaxes(-1, -2)
+        scores = (self.given["query"].value * self.scale) @ keys
+        if (mask := self.given.get("attn_mask")) is not None:
+            scores += mask.value if mask.is_float else np.where(mask.value, 0, -np.inf)
+        if self.visible is not None:
+            scores += np.where(self.visible, 0, -np.inf)
+        top = scores.max(-1, keepdims=True)
+        result: Array = np.log(np.exp(scores - top).sum(-1)) + top[..., 0]
+        return result
 
 
 def _probabilities(p: Value) -> Value:
@@ -64,9 +77,11 @@ def _probabilities(p: Value) -> Value:
     return rounded(value, np.fmin(p.error, np.maximum(value, 1.0)))
 
 
-def forward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
-    with in_accumulators():
+def forward(sample: Sample, wanted: Collection[int] = ()) -> dict[int, Value]:
+    """The output and the logsumexp."""
+    with sample.in_score_precision():
         scores = sample.scores()
+    with in_accumulators():
         shifted, terms, sum_exp = softmax_parts(scores, -1)
         top = scores.value.max(-1)
         logsumexp = log(sum_exp)[..., 0] + Value(top, np.where(np.isfinite(top), 0.0, np.inf))
@@ -78,75 +93,51 @@ def forward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
     return {0: output, 1: rounded(logsumexp.value, logsumexp.error)}
 
 
+def _summed_to(x: Value, shape: Sequence[int]) -> Value:
+    """The gradient of a tensor that was broadcast to x's shape."""
+    padded = [1] * (x.ndim - len(shape)) + list(shape)
+    dims = [dim for dim, size in enumerate(padded) if size != x.shape[dim]]
+    return (total(x, dims, keep=True) if dims else x).reshape(*shape)
+
+
+def _per_key_head(x: Value, shape: Sequence[int]) -> Value:
+    grouped = x.reshape(*x.shape[:-3], shape[-3], -1, *x.shape[-2:])
+    return _summed_to(total(grouped, -3), shape)
+
+
 def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
+    """The gradients of the query (0), or of the key and the value (1, 2), or of the mask (3)."""
     given = sample.given
     upstream, query = given["grad_out"], given["query"]
-    logsumexp = given.get("row_logsumexp")  # or else torch's own, which may be padded
-    if logsumexp is None:
-        logsumexp = given["logsumexp"].reshape(*query.shape[:2], -1)[:, :, sample.rows, None]
-    with in_accumulators():
+    with sample.in_score_precision():
         scores = sample.scores()
-        p = where(scores.value == -np.inf, 0.0, exp(scores - logsumexp))
+    with in_accumulators():
+        p = where(scores.value == -np.inf, 0.0, exp(scores - given["row_logsumexp"]))
     p = _probabilities(p)
     to_p = upstream @ sample.per_query_head("value").mT
+    if (to_logsumexp := given.get("row_grad_logsumexp")) is not None:
+        to_p = to_p + to_logsumexp
     to_scores = p * (to_p - total(upstream * given["out"], -1, keep=True))
     if 0 in wanted:
-        return {0: (to_scores @ sample.per_query_head("key")) * sample.scale}
-    heads = given["key"].shape[1]
-    found = {1: (to_scores.mT @ query) * sample.scale, 2: p.mT @ upstream}
-    return {n: total(x.reshape(x.shape[0], heads, -1, *x.shape[2:]), 2) for n, x in found.items()}
+        to_query = (to_scores @ sample.per_query_head("key")) * sample.scale
+        return {0: _summed_to(to_query, query.shape)}
+    if 3 in wanted:
+        return {3: _summed_to(to_scores, given["attn_mask"].shape)}
+    return {
+        1: _per_key_head((to_scores.mT @ query) * sample.scale, given["key"].shape),
+        2: _per_key_head(p.mT @ upstream, given["value"].shape),
+    }
+
+
+def work(group: int, features: int, axes: Sequence[Axis], whole: Axis) -> list[Any]:
+    """For `Split.work`: the scores, and the keys and values, which each query head gets a copy of.
+
+    `axes` are the batch, the key heads and the sampled side. `whole` is the other side. A key head
+    serves a `group` of query heads.
+    """
+    each = group * whole.size
+    return [(axes, 4 * each), (axes[:-1], min(2 * each * features, _MOST_COPIES))]
 
 
 def temporaries(query: Any, key: Any, axes: Sequence[Axis], whole: Axis) -> list[Any]:
-    """For `Split.work`: the scores, and the keys and values, which each query head gets a copy of.
-
-    `axes` are the batch, the key heads and the sampled side. `whole` is the other side.
-    """
-    each = query.shape[1] // key.shape[1] * whole.size
-    return [(axes, 4 * each), (axes[:2], min(2 * each * key.shape[3], _MOST_COPIES))]
-
-
-def _register(name: str, is_backward: bool) -> None:
-    schema = torch_private.schema(getattr(torch.ops.aten, name).default)
-    names = [_SYNONYMS.get(each.name, each.name) for each in schema.arguments]
-
-    def by_name(args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
-        return {**dict(zip(names, args, strict=False)), **kwargs}
-
-    def splits(arguments: Arguments) -> list[Split]:
-        given = by_name(*arguments)
-        query, key = given["query"], given["key"]
-        if "for_cpu" not in name and given.get("is_causal") and query.shape[2] != key.shape[2]:
-            raise Unverifiable("devices differ on causal masks that are not square")
-        batch, heads = Axis(query.shape[0]), Axis(key.shape[1])
-        rows, columns = Axis(query.shape[2]), Axis(key.shape[2])
-
-        def split(row: Axis | None, column: Axis | None, results: Sequence[int]) -> Split:
-            sampled = row or column
-            assert sampled is not None
-            axes: dict[str, TensorAxes] = {"attn_mask": [batch, heads, row, column]}
-            axes.update(dict.fromkeys(("query", "grad_out", "out"), (batch, heads, row, None)))
-            axes.update(dict.fromkeys(("key", "value"), (batch, heads, column, None)))
-            if is_backward:
-                axes["logsumexp"] = [batch, heads, *[None] * (given["logsumexp"].ndim - 2)]
-            keys: dict[Key, TensorAxes] = {names.index(n): x for n, x in axes.items() if n in names}
-            numbered = {number: [batch, heads, sampled, None] for number in results}
-            if not is_backward and "flash" in name:  # the others pad it
-                numbered[1] = [batch, heads, sampled]
-            work = temporaries(query, key, (batch, heads, sampled), columns if row else rows)
-            return Split({**keys, **axes}, numbered, work, {"rows": rows, "columns": columns})
-
-        queries = split(rows, None, [0])
-        return [queries, split(None, columns, [1, 2])] if is_backward else [queries]
-
-    def formula(*args: Any, rows: Array, columns: Array, wanted: Any, **kwargs: Any) -> Any:
-        sample = Sample(by_name(args, kwargs), rows, columns)
-        return (backward if is_backward else forward)(sample, wanted)
-
-    rule(f"{name}.", splits, knows_wanted=True, product="matmul", speed=8)(formula)
-
-
-for _kernel in _KERNELS:
-    for _suffix in ("", "_backward"):
-        if hasattr(torch.ops.aten, _name := f"_scaled_dot_product_{_kernel}{_suffix}"):
-            _register(_name, is_backward=bool(_suffix))
+    return work(query.shape[-3] // key.shape[-3], key.shape[-1], axes, whole)

@@ -206,10 +206,38 @@ def _pool_windows(large: Value, small: Value, dims: int, *options: Any) -> _Wind
     return _Windows(large.shape[-dims:], small.shape[-dims:], *each)
 
 
-def _max_pool(dims: int, x: Value, *options: Any, results: list[Value]) -> list[Value]:
-    best = np.full(results[0].shape, -np.inf)
-    for _, source, target in _pool_windows(x, results[0], dims, *options[:4]).taps():
+def _largest(x: Value, windows: _Windows) -> Array:
+    best = np.full((*x.shape[: -len(windows.small)], *windows.small), -np.inf)
+    for _, source, target in windows.taps():
         best[target] = np.maximum(best[target], x.value[source])
+    return best
+
+
+@rule("max_pool2d", _planes(2), sees_results=True)
+def _max_pool_without_indices(x: Value, *options: Any, results: list[Value]) -> Value:
+    return Value(_largest(x, _pool_windows(x, results[0], 2, *options[:4])))
+
+
+@rule("max_pool2d_backward", _planes(2))
+def _max_pool_backward_without_indices(upstream: Value, x: Value, *options: Any) -> Value:
+    """MPS's. Where several elements tie, each may get any share of the window's gradient."""
+    windows = _pool_windows(x, upstream, 2, *options[:4])
+    best, ties = _largest(x, windows), np.zeros(upstream.shape)
+    for _, source, target in windows.taps():
+        ties[target] += x.value[source] == best[target]
+    share = np.where(ties == 1, upstream.value, upstream.value / 2)
+    doubt = np.abs(upstream.value) * (relative_error(math.prod(windows.kernel)) + (ties > 1) / 2)
+    value, error = np.zeros(x.shape), np.zeros(x.shape)
+    for _, source, target in windows.taps():
+        holds_best = x.value[source] == best[target]
+        value[source] += np.where(holds_best, share[target], 0)
+        error[source] += np.where(holds_best, doubt[target], 0)
+        error[source] += np.where(np.isfinite(best[target]), 0, np.inf)
+    return rounded(value, error)
+
+
+def _max_pool(dims: int, x: Value, *options: Any, results: list[Value]) -> list[Value]:
+    best = _largest(x, _pool_windows(x, results[0], dims, *options[:4]))
     planes = x.value.reshape(*x.shape[:-dims], -1)
     chosen = np.clip(results[1].value.reshape(*x.shape[:-dims], -1), 0, planes.shape[-1] - 1)
     holds_best = np.take_along_axis(planes, chosen, -1).reshape(best.shape) == best

@@ -16,12 +16,12 @@ from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
 from suregrad.doctor.reference.values import Value, count, mean, precision, total
 
 
-def _centred(x: Value, centre: Value) -> Value:
+def centred(x: Value, centre: Value) -> Value:
     """Kernels scale x and its mean first, and subtract afterwards."""
     return (x - centre).loosened(precision().wide * np.abs(centre.value))
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
@@ -63,7 +63,7 @@ def _rows_then_columns(*statistics: int) -> Splitter:
 def _layer_norm(x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     centre, variance = moments(x, range(-len(shape), 0))
     rstd = rsqrt(variance + eps)
-    return _affine(_centred(x, centre) * rstd, weight, bias), centre, rstd
+    return affine(centred(x, centre) * rstd, weight, bias), centre, rstd
 
 
 @rule("native_layer_norm_backward", _rows_then_columns(3, 4), knows_wanted=True)
@@ -71,9 +71,9 @@ def _layer_norm_backward(
     upstream: Value, x: Value, shape: Sequence[int], *rest: Any, wanted: Collection[int]
 ) -> dict[int, Value]:
     centre, rstd, weight, _, mask = rest
-    normal, found = _centred(x, centre) * rstd, {}
+    normal, found = centred(x, centre) * rstd, {}
     if 0 in wanted and mask[0]:
-        scaled = _affine(upstream, weight, None)
+        scaled = affine(upstream, weight, None)
         found[0] = _input_gradient(scaled, normal, rstd, range(-len(shape), 0))
     for number, terms in ((1, upstream * normal), (2, upstream)):
         if number in wanted and mask[number]:
@@ -86,7 +86,7 @@ def _rms_norm(x: Value, shape: Sequence[int], weight: Any, eps: float | None) ->
     if eps is None:
         eps = torch.finfo(torch.float64 if precision().wide < 1e-9 else torch.float32).eps
     rstd = rsqrt(mean(x * x, range(-len(shape), 0), keep=True) + eps)
-    return _affine(x * rstd, weight, None), rstd
+    return affine(x * rstd, weight, None), rstd
 
 
 @rule("_fused_rms_norm_backward", _rows_then_columns(3), knows_wanted=True)
@@ -96,7 +96,7 @@ def _rms_norm_backward(
     rstd, weight, mask = rest
     normal, found = x * rstd, {}
     if 0 in wanted and mask[0]:
-        scaled = _affine(upstream, weight, None)
+        scaled = affine(upstream, weight, None)
         found[0] = (scaled - normal * mean(scaled * normal, range(-len(shape), 0), True)) * rstd
     if 1 in wanted and mask[1]:
         found[1] = _over_rows(upstream * normal, len(shape))
@@ -115,21 +115,21 @@ def _channels(full_results: int) -> Splitter:
     return splits
 
 
-def _per_channel(x: Value, *vectors: Value | None) -> list[Any]:
+def per_channel(x: Value, *vectors: Value | None) -> list[Any]:
     shape = -1, *[1] * (x.ndim - 2)
     return [None if each is None else each.reshape(*shape) for each in vectors]
 
 
 @rule("native_batch_norm cudnn_batch_norm miopen_batch_norm", _channels(1), writes=(3, 4))
 def _batch_norm(x: Value, *rest: Any) -> dict[int, Value]:
-    weight, bias, old_mean, old_variance = _per_channel(x, *rest[:4])
+    weight, bias, old_mean, old_variance = per_channel(x, *rest[:4])
     training, momentum, eps = rest[4:]
     if not training:
-        return {0: _affine(_centred(x, old_mean) * rsqrt(old_variance + eps), weight, bias)}
+        return {0: affine(centred(x, old_mean) * rsqrt(old_variance + eps), weight, bias)}
     dims = (0, *range(2, x.ndim))
     centre, variance = moments(x, dims)
     rstd = rsqrt(variance + eps)
-    found = {0: _affine(_centred(x, centre) * rstd, weight, bias), 1: centre, 2: rstd}
+    found = {0: affine(centred(x, centre) * rstd, weight, bias), 1: centre, 2: rstd}
     if old_mean is not None:
         unbiased = variance * (Value(count(x, dims)) / (count(x, dims) - 1))
         found[written(3)] = lerp(old_mean, centre, momentum)
@@ -140,10 +140,10 @@ def _batch_norm(x: Value, *rest: Any) -> dict[int, Value]:
 @rule("native_batch_norm_backward", _channels(1))
 def _batch_norm_backward(upstream: Value, x: Value, *rest: Any) -> list[Value | None]:
     training, eps, mask = rest[5:]
-    weight, centre, variance = _per_channel(x, *rest[:3])
-    centre, rstd = _per_channel(x, *rest[3:5]) if training else (centre, rsqrt(variance + eps))
+    weight, centre, variance = per_channel(x, *rest[:3])
+    centre, rstd = per_channel(x, *rest[3:5]) if training else (centre, rsqrt(variance + eps))
     dims = (0, *range(2, x.ndim))
-    normal, scaled = _centred(x, centre) * rstd, _affine(upstream, weight, None)
+    normal, scaled = centred(x, centre) * rstd, affine(upstream, weight, None)
     to_input = _input_gradient(scaled, normal, rstd, dims) if training else scaled * rstd
     found = to_input, total(upstream * normal, dims), total(upstream, dims)
     return [each if needed else None for each, needed in zip(found, mask, strict=True)]
@@ -174,7 +174,7 @@ def _group_norm(x: Value, weight: Any, bias: Any, *sizes: Any) -> Any:
     grouped, weight, bias = _grouped(x, channels // groups, weight, bias)
     centre, variance = moments(grouped, (2, 3))
     rstd = rsqrt(variance + eps)
-    return _affine(_centred(grouped, centre) * rstd, weight, bias).reshape(*x.shape), centre, rstd
+    return affine(centred(grouped, centre) * rstd, weight, bias).reshape(*x.shape), centre, rstd
 
 
 @rule("native_group_norm_backward", functools.partial(_groups, 8))
@@ -182,7 +182,7 @@ def _group_norm_backward(upstream: Value, x: Value, *rest: Any) -> list[Value | 
     centre, rstd, weight, _, channels, _, groups, mask = rest
     grouped, weight = _grouped(x, channels // groups, weight)
     upstream, rstd = upstream.reshape(*grouped.shape), rstd[..., None, None]
-    normal = _centred(grouped, centre[..., None, None]) * rstd
-    to_input = _input_gradient(_affine(upstream, weight, None), normal, rstd, (2, 3))
+    normal = centred(grouped, centre[..., None, None]) * rstd
+    to_input = _input_gradient(affine(upstream, weight, None), normal, rstd, (2, 3))
     found = to_input.reshape(*x.shape), total(upstream * normal, (0, 3)), total(upstream, (0, 3))
     return [each if needed else None for each, needed in zip(found, mask, strict=True)]

@@ -1,13 +1,16 @@
-"""Fused optimizer steps and loss scaling, for one parameter each."""
+"""Fused optimizer steps, clipping and loss scaling, for one parameter each."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from suregrad.doctor.reference.formulas.elementwise import compare, lerp, sqrt
-from suregrad.doctor.reference.rules import elementwise, rule, written
-from suregrad.doctor.reference.values import Value, lift
+from suregrad.doctor.reference.formulas.elementwise import compare, lerp, power, sqrt
+from suregrad.doctor.reference.rules import elementwise, reducing, rule, written
+from suregrad.doctor.reference.sampling import Split
+from suregrad.doctor.reference.values import Axes, Value, joined, lift, sum_unit, total
+
+_PIECE = 1 << 18
 
 
 def _skips(options: dict[str, Any]) -> bool:
@@ -64,6 +67,36 @@ def _sgd(x: Value, gradient: Value, velocity: Value | None, **options: Any) -> A
         velocity = momentum * velocity + (1 - options["dampening"]) * gradient
     direction = gradient + momentum * velocity if options["nesterov"] else velocity
     return {0: x - direction * options["lr"], written(1): unscaled, written(2): velocity}
+
+
+@rule("_fused_adagrad", elementwise)
+def _adagrad(x: Value, gradient: Value, squares: Value, step: Value, **options: Any) -> Any:
+    if _skips(options):
+        return x
+    unscaled = _unscaled(gradient, options)
+    gradient = _descent(unscaled, options) + options["weight_decay"] * x
+    squares = squares + gradient * gradient
+    rate = lift(options["lr"]) / (1 + Value(step.value - 1) * options["lr_decay"])
+    x = x - rate * gradient / (sqrt(squares) + options["eps"])
+    return {0: x, written(1): unscaled, written(2): squares, written(3): step}
+
+
+@rule("linalg__powsum", reducing(2))
+def _sum_of_powers(
+    x: Value, ord: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    """A rank's part of a norm, when sharded gradients are clipped."""
+    return total(power(abs(x), ord), dim, keepdim)
+
+
+@rule("_foreach_powsum", lambda given: [Split({}, {0: ()}, bounded=True)])
+def _whole_sum_of_powers(x: Value, ord: float = 2, dtype: Any = None) -> Value:
+    """A piece at a time, since a gradient may be huge."""
+    flat = x.reshape(-1)
+    starts = range(0, max(flat.shape[0], 1), _PIECE)
+    sums = joined(np.stack, [_sum_of_powers(flat[at : at + _PIECE], ord) for at in starts])
+    result = total(sums)
+    return result.loosened(sum_unit(flat.shape[0]) * result.value)
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale", elementwise)

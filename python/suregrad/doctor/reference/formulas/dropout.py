@@ -1,0 +1,15 @@
+"""The older form of fused dropout, which CUDA and XPU keep. Its mask is of bytes."""
+
+from typing import Any
+
+from suregrad.doctor.reference.formulas.elementwise import pointwise
+from suregrad.doctor.reference.rules import RULES, elementwise, rule
+from suregrad.doctor.reference.values import Value
+
+
+@rule("_fused_dropout", elementwise, sees_results=True)
+def _dropout(x: Value, kept: float, generator: Any = None, *, results: list[Value]) -> Any:
+    return RULES["native_dropout"].formula(x, 1 - kept, True, results=results)
+
+
+pointwise("_masked_scale")(lambda x, mask, scale: x * mask * scale)
