@@ -28,11 +28,11 @@ class Model(nn.Module):
         return self.head(F.gelu(x))
 
 
-def make(dtype=torch.float32, compiler=None):
+def make(dtype=torch.float32, compiler=None, device="cpu"):
     """The model, the step and the optimizer."""
     torch.manual_seed(0)
-    model, tokens = Model().to(dtype), torch.randint(23, (3, 10))
-    weights = torch.rand(27) + 0.5
+    model, tokens = Model().to(device, dtype), torch.randint(23, (3, 10)).to(device)
+    weights = (torch.rand(27) + 0.5).to(device)
     forward = torch.compile(model, backend=compiler) if compiler else model
 
     def step():

@@ -5,6 +5,7 @@ import torch
 import transformers
 from torch.nn import functional as F
 
+import faulty_kernels
 import post_training
 import suregrad
 from setups import causal_lm, tokens_for, with_lora
@@ -42,6 +43,24 @@ def test_the_callback_sees_a_custom_loss_before_step_1(tmp_path):
     with pytest.raises(suregrad.PreflightError, match="zero_gradient"):
         run.train()
     assert run.state.global_step == 0
+
+
+@pytest.mark.sweep
+def test_the_callback_cures_a_faulty_kernel(tmp_path):
+    class PerToken(transformers.Trainer):
+        def compute_loss(self, model, inputs, *given, **options):
+            logits = model(inputs["input_ids"]).logits[:, :-1].flatten(0, 1)
+            labels = inputs["labels"][:, 1:].flatten()
+            return F.cross_entropy(logits, labels, reduction="none").mean()
+
+    healthy = trainer(tmp_path, kind=PerToken)
+    healthy.train()
+    cured = trainer(tmp_path, callback := DoctorCallback(cure=True), kind=PerToken)
+    with faulty_kernels.zero_gradient_per_token():
+        cured.train()
+    (detour,) = callback.report.detours
+    detour.remove()
+    torch.testing.assert_close(*(list(x.model.parameters()) for x in (cured, healthy)))
 
 
 def test_the_callback_goes_on_watching(tmp_path):

@@ -69,11 +69,12 @@ def call_kernel(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 def before_kernels(operation: Any, function: Callable[..., Any]) -> Iterator[None]:
     """On every thread and device, calls `function(args, kwargs)` in place of the kernel.
 
-    If that returns NotImplemented, the kernel runs.
+    Autograd and autocast do not see what it does. If it returns NotImplemented, the kernel runs.
     """
 
     def stand_in(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        with _C.DisableTorchFunction():
+        # Gradients are not turned off, because some kernels save more when they are on.
+        with _C.DisableTorchFunction(), _C._AutoDispatchBelowAutograd(), _C._DisableAutocast():
             result = NotImplemented if keys.has(_C.DispatchKey.Meta) else function(args, kwargs)
             return _call(operation, keys, args, kwargs) if result is NotImplemented else result
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -61,6 +62,14 @@ def _require_routable(operation: Any, via: str) -> None:
             f"{operation} has no kernel to route round: torch turns it into other operations. "
             "suregrad.diagnose names the one that is at fault."
         )
+    saves_state = about.name.startswith("suregrad::") or re.search("rnn|lstm", about.name)
+    if saves_state and via != routes.CONTIGUOUS:
+        raise ValueError(
+            f"{operation} shares state between forward and backward in its kernel's own form, so "
+            f"its only detour is {routes.CONTIGUOUS!r}."
+        )
+    if via == routes.FLOAT32 and about.name in ("nan_to_num", "nextafter"):
+        raise ValueError(f"{operation} would mean something else in float32.")
     if via == routes.DECOMPOSITION and decompositions.find(operation) is None:
         raise ValueError(f"{operation} has no decomposition into other operations.")
 
@@ -85,8 +94,7 @@ def _route(operation: Any, detours: list[Detour], args: Any, kwargs: Any) -> Any
         return NotImplemented  # sparse, nested and quantized tensors have kernels of their own
     _routing.inside.add(chosen)
     try:
-        with torch_private.unobserved():
-            return routes.run(chosen, operation, given)
+        return routes.run(chosen, operation, given)
     finally:
         _routing.inside.remove(chosen)
 
