@@ -134,6 +134,25 @@ def test_a_logsumexp_to_base_two_is_right_on_rocm_alone(monkeypatch):
     assert outcomes(cases.attention, EFFICIENT, SMALL, changes=changes) == ["right", "wrong"]
 
 
+def test_rows_that_are_masked_throughout_by_the_least_float_raise_no_alarm():
+    query, key, value, upstream = torch.randn(4, 1, 2, 40, 8)
+    mask = torch.zeros(1, 2, 40, 40)
+    mask[:, :, :10] = mask[..., :10] = torch.finfo(torch.float32).min
+
+    def padded_on_the_left():
+        given = {"query": query, "key": key, "value": value, "attn_bias": mask, "dropout_p": 0.0}
+        out, logsumexp, seed, offset = cases.call(EFFICIENT, **given, compute_log_sumexp=True)
+        given |= {"out": out, "logsumexp": logsumexp, "philox_seed": seed, "philox_offset": offset}
+        given |= {"grad_out_": upstream, "grad_input_mask": [True, True, True, False]}
+        cases.call(f"{EFFICIENT}_backward", **given)
+
+    assert outcomes(padded_on_the_left) == ["right", "right"]
+    upstream[:, :, :10] = 0  # as in training, where padding has no label
+    for place in range(3):
+        changes = {f"{EFFICIENT}_backward": scaled(1.01, place)}
+        assert outcomes(padded_on_the_left, changes=changes) == ["right", "wrong"]
+
+
 @needs(OVERRIDEABLE)
 def test_a_backend_may_save_no_logsumexp():
     changes = {OVERRIDEABLE: lambda results: (results[0], torch.empty(0), *results[2:])}

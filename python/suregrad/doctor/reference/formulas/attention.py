@@ -113,7 +113,12 @@ def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
         scores = sample.scores()
     with in_accumulators():
         p = where(scores.value == -np.inf, 0.0, exp(scores - given["row_logsumexp"]))
+    # In a row that a huge finite number masks throughout, the logsumexp has lost the row's length.
+    # Its probabilities are then all off the same way, and their errors do not average out.
+    is_lost = ~(p.errors < np.fmax(p.value, 1.0))
     p = _probabilities(p)
+    if is_lost.any():
+        p = p.loosened(np.where(is_lost, math.sqrt(max(p.shape[-2:])) * p.errors, 0.0))
     to_p = upstream @ sample.per_query_head("value").mT
     if (to_logsumexp := given.get("row_grad_logsumexp")) is not None:
         to_p = to_p + to_logsumexp
