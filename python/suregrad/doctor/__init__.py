@@ -4,7 +4,7 @@ Each row imports only from the rows below it:
 
     tools/               `suregrad run`, `selftest`, `inspect` and `check_sharding`
     diagnose, monitor    `diagnose`, `preflight` and `Monitor`
-    cure                 finds and verifies detours
+    cure/                finds and verifies detours
     checks/              one file for each check, and the registry that lists them
     detours/             routes an operation round its kernel
     replay/              runs a step again: saved state, finite differences, cures

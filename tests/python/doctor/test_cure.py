@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import faulty_kernels as faults
 import suregrad
@@ -74,6 +75,22 @@ def test_several_faults_are_cured_in_turn_and_reported(capsys):
             next_time.enter_context(eval(each.line))
             next_time.enter_context(fault())
         assert losses_of(*make()) == pytest.approx(healthy, rel=1e-4)
+
+
+def test_a_fault_inside_another_kernel_is_found_and_cured():
+    """The trace first sees _safe_softmax, whose kernel and decomposition both call _softmax."""
+    with sdpa_kernel(SDPBackend.MATH):
+        healthy, setup = losses_of(*make()), make()
+        with cured(setup, faults.softmax_of_some_lengths) as report:
+            assert routes(report) == [CURES[faults.softmax_of_some_lengths]]
+            assert losses_of(*setup) == pytest.approx(healthy, rel=1e-4)
+
+
+def test_a_fault_inside_a_detour_is_cured_too():
+    healthy, setup = losses_of(*make()), make()
+    with cured(setup, faults.attention_of_nan, faults.doubled_logsumexp) as report:
+        assert [x.op for x in report.detours] == ["aten.logsumexp.default", ATTENTION]
+        assert losses_of(*setup) == pytest.approx(healthy, rel=1e-4)
 
 
 def test_a_nan_in_16_bits_is_cured_by_float32():

@@ -96,6 +96,13 @@ def wrong_exponential():
     return _replaced(aten.exp.default, lambda x: F.softplus(x))
 
 
+def doubled_logsumexp():
+    def kernel(x, dims, keepdim=False):
+        return torch.logsumexp(x, dims, keepdim, out=x.new_empty(0)).mul_(2)
+
+    return _replaced(aten.logsumexp.default, kernel)
+
+
 def compiler_of_nan(graph, inputs):
     """F4, where not compiling was the cure: a backend for torch.compile."""
     return lambda *given: [each * torch.nan for each in graph(*given)]

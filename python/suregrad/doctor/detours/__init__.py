@@ -54,8 +54,7 @@ def _require_routable(operation: Any, via: str) -> None:
     if via not in routes.WAYS:
         raise ValueError(f"via is {via!r}, but must be one of {', '.join(map(repr, routes.WAYS))}.")
     about = operations.describe(operation)
-    moves_memory = about.reshapes_in_place or about.leaves_garbage or about.communicates
-    if about.is_view or moves_memory or about.name.startswith("as_strided"):
+    if not routes.computes_values(about):
         raise ValueError(f"{operation} views, allocates or sends memory, so it has no detour.")
     if not torch_private.reaches_a_kernel(operation):
         raise ValueError(

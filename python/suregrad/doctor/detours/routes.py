@@ -32,6 +32,12 @@ def _tensors(nested: Any) -> list[Tensor]:
     return [each for each in operations.flat_results(nested) if isinstance(each, Tensor)]
 
 
+def computes_values(about: operations.Description) -> bool:
+    """False for an operation that is about memory itself, and so cannot work on a copy."""
+    moves_memory = about.reshapes_in_place or about.leaves_garbage or about.communicates
+    return not (about.is_view or moves_memory or about.name.startswith("as_strided"))
+
+
 def changed_by(operation: Any, given: Arguments) -> list[Tensor]:
     """The tensors that this call may write to."""
     named = _named(operation, given)
