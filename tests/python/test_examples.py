@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import dpo
+import faulty_backend
 import post_train
 import post_training
 import silent_failures
@@ -156,6 +157,21 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
     curves = re.findall(r"loss +(\S+) .* stock .* loss +(\S+)", printed)
     assert len(curves) == 6
     assert all(abs(float(fused) - float(stock)) <= 2e-4 for fused, stock in curves)
+
+
+@pytest.mark.sweep
+def test_the_script_on_a_faulty_backend_learns_under_run_cure(tmp_path, monkeypatch):
+    def losses(*launcher, healthy=False):
+        script = faulty_backend.__file__, "--steps", "5", *["--healthy"] * healthy
+        printed = run_python(*launcher, *script).stdout
+        assert ('detour("aten.nll_loss_backward.default"' in printed) == bool(launcher)
+        return [float(x) for x in re.findall(r"step \d: loss (\S+)", printed)]
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # with no model in the cache, it makes a small one
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    healthy = losses(healthy=True)
+    assert losses("-m", "suregrad", "run", "--cure") == pytest.approx(healthy, rel=1e-4)
+    assert healthy[-1] < 0.9 * healthy[0]
 
 
 def test_a_named_model_is_never_replaced(no_network, capsys):

@@ -47,7 +47,7 @@ def add_commands(commands: Any) -> None:
 
     summary = "Find all-zero, non-finite or unchanged tensors in a checkpoint."
     add = command(commands, "inspect", summary, _inspect).add_argument
-    add("file", type=Path, metavar="FILE", help="safetensors, torch.save, or a folder of shards")
+    add("file", type=Path, metavar="PATH", help="a file of weights, or a folder with subfolders")
     add("--against", type=Path, metavar="OTHER", help="an earlier checkpoint of the same run")
 
 

@@ -194,7 +194,7 @@ class Report:
             return "suregrad could verify nothing."
         verdict = f"suregrad found {found}."
         if not self.complete:
-            partly = f" It found {found} in the rest." if errors else ""
+            partly = f" It found {found} in the rest." if self.findings else ""
             verdict = f"suregrad could not read everything.{partly}"
         if self.share is not None:  # rounded down, so that 100% means all
             verdict += f" It verified {math.floor(self.share * 1000) / 10:g}% of the operations."
