@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from suregrad._core import storage
+from suregrad._core import storage, torch_private
 
 Array = np.ndarray[Any, Any]
 
@@ -23,6 +23,8 @@ _TYPES = {
     torch.uint8: "u1",
     torch.bool: "b1",
 }
+# Only the formulas read these. `is_readable` keeps them from the checks that expect real numbers.
+COMPLEX_TYPES = {torch.complex128: "c16", torch.complex64: "c8"}
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
@@ -55,6 +57,10 @@ def is_readable(tensor: Tensor) -> bool:
 
 def fetch(tensor: Tensor) -> Tensor:
     """The tensor itself if it is on the CPU, or else a copy there."""
+    if torch_private.is_zero_tensor(tensor):
+        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        bits(memory).reshape(-1).view(np.uint8)[...] = 0
+        return memory
     if tensor.is_neg():
         tensor = tensor.detach().resolve_neg()
     if tensor.is_cpu:
@@ -79,7 +85,11 @@ def _view(tensor: Tensor, code: str) -> Array:
 
 def raw(tensor: Tensor) -> Array:
     """The elements as they are stored. On the CPU this is a view."""
-    return _view(fetch(tensor), _TYPES[tensor.dtype])
+    tensor = fetch(tensor)
+    if tensor.dtype in _TYPES:
+        return _view(tensor, _TYPES[tensor.dtype])
+    stored = _view(tensor, COMPLEX_TYPES[tensor.dtype])
+    return np.asarray(stored.conj()) if tensor.is_conj() else stored
 
 
 def bits(tensor: Tensor) -> Array:
@@ -89,7 +99,9 @@ def bits(tensor: Tensor) -> Array:
 
 
 def widen(stored: Array, dtype: torch.dtype) -> Array:
-    """A new array of float64, int64 or bool."""
+    """A new array of float64, complex128, int64 or bool."""
+    if dtype.is_complex:
+        return stored.astype(np.complex128)
     if dtype == torch.bfloat16:
         wide = stored.astype(np.uint32)
         wide <<= 16
@@ -120,7 +132,7 @@ def take(tensor: Tensor, positions: Array) -> Array:
 
 def copy(tensor: Tensor) -> Tensor:
     """A copy on the CPU, which shares nothing with the tensor."""
-    if not tensor.is_cpu:
+    if not tensor.is_cpu or torch_private.is_zero_tensor(tensor):
         return fetch(tensor)
     result = torch.empty_like(tensor, requires_grad=False, pin_memory=False)
     np.copyto(bits(result), bits(tensor))
@@ -129,6 +141,8 @@ def copy(tensor: Tensor) -> Tensor:
 
 def copy_with_strides(tensor: Tensor, device: torch.device | str = "cpu") -> Tensor:
     """A copy that also keeps gaps and overlaps, on which a fault may depend."""
+    if torch_private.is_zero_tensor(tensor):
+        return fetch(tensor).to(device)
     memory = copy(tensor.detach().as_strided((storage.span(tensor),), (1,)))
     return memory.to(device).as_strided(tensor.shape, tensor.stride())
 

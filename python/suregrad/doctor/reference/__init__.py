@@ -8,5 +8,5 @@
 4. `comparison.py` judges the kernel's result by that. A long sum in a narrow dtype may get a second
    look (`running_sums.py`).
 
-`check.py` leads a call through these steps, and compares its shape and dtype with `meta.py`'s.
+`check.py` leads a call through these steps, and `kinds.py` judges its shapes and dtypes.
 """

@@ -14,15 +14,21 @@ from torch import Tensor
 from suregrad._core import torch_private
 from suregrad._core.text import first_line
 from suregrad.doctor import host
-from suregrad.doctor.reference import blas, decomposition, meta, operations, sampling, values
+from suregrad.doctor.reference import blas, decomposition, kinds, meta, operations, sampling, values
 from suregrad.doctor.reference.comparison import Expected, Mismatch, Verdict, compare
-from suregrad.doctor.reference.rules import Arguments, Rule, Unverifiable, elementwise, written
+from suregrad.doctor.reference.rules import (
+    Arguments,
+    Refuted,
+    Rule,
+    Unverifiable,
+    elementwise,
+    written,
+)
 from suregrad.doctor.reference.sampling import Budget, Key, Sample, Split, TensorAxes
 from suregrad.doctor.reference.values import Stored, Value
 
 # Elements read for the first call with given shapes and strides, and for later ones.
 _FIRST_BUDGET, _LATER_BUDGET, _LEAST_BUDGET = 1 << 20, 1 << 16, 1 << 13
-_LARGEST_PIECE = 1 << 24
 _EVERY_RESULT = range(-8, 16)
 
 __all__ = ["Checker", "Mismatch", "Verdict"]
@@ -32,8 +38,10 @@ def _precision(rule: Rule, tensors: Sequence[Tensor]) -> values.Precision:
     dtypes = {tensor.dtype for tensor in tensors}
     dtype = next((each for each in reversed(values.PRECISIONS) if each in dtypes), torch.float32)
     chosen = values.PRECISIONS[dtype]
-    if rule.product and dtype == torch.float32:
-        roundoff = torch_private.product_roundoff(tensors[0].device.type, rule.product)
+    if rule.product and tensors and dtype in (torch.float32, torch.complex64):
+        products = ("matmul", "conv", "rnn") if rule.product == "any" else (rule.product,)
+        device = tensors[0].device.type
+        roundoff = max(torch_private.product_roundoff(device, each) for each in products)
         return chosen._replace(product=8 * roundoff)
     return chosen
 
@@ -45,6 +53,7 @@ class _Call:
         self.rule, self.given = rule, given
         self._budget, self._verdict = budget.times(rule.speed), verdict
         self._expected_before: list[Expected] | None = None
+        self.sizes: dict[int, int] = {}  # of the later results, by the formula
 
     def _splits(self, results: Sequence[Any]) -> Sequence[Split]:
         if self.rule.fills:
@@ -66,18 +75,26 @@ class _Call:
         tensors = [x for _, x in self.given.tensors()]
         tensors += [x for x in results if isinstance(x, Tensor)]
         for tensor in tensors:
-            if not host.is_readable(tensor):
+            if host.is_readable(tensor):
+                continue
+            if tensor.dtype not in host.COMPLEX_TYPES or not host.has_data(tensor):
                 raise Unverifiable(f"it has a tensor that cannot be read ({_kind(tensor)})")
+            if not self.rule.takes_complex:
+                raise Unverifiable("it has no reference for complex numbers")
         precision, fetch = _precision(self.rule, tensors), _Fetcher()
         for split in self._splits(results):
             shapes = self._shapes(split, results)
             for sample, size in sampling.samples(split, shapes, self._budget, generator):
-                if size > _LARGEST_PIECE and not split.bounded:
+                if size > sampling.LARGEST_PIECE and not split.bounded:
                     raise Unverifiable("it is too large to check whole, and cannot be sampled")
                 with values.working_in(precision), blas.with_few_threads(split.bounded):
                     found = self._evaluate(split, sample, fetch, results)
                 for number in found.keys() & split.results.keys():
-                    yield Expected(number, split.results[number], sample, found[number], precision)
+                    dims, value = split.results[number], found[number]
+                    if number > 0:
+                        shape = sampling.whole_shape(value.shape, dims, sample)
+                        self.sizes[number] = math.prod(shape)
+                    yield Expected(number, dims, sample, value, precision)
 
     def expect_now(self, results: Sequence[Any], generator: np.random.Generator) -> None:
         """For an operation that is about to overwrite its arguments."""
@@ -104,13 +121,19 @@ class _Call:
         given = Arguments(args, {**kwargs, **positions})
         return operations.apply(self.rule, given, seen, split.results.keys())
 
-    def finish(self, results: Sequence[Any], generator: np.random.Generator) -> None:
+    def finish(
+        self, results: Sequence[Any], generator: np.random.Generator, judge_kinds_of: Any = None
+    ) -> None:
+        """`judge_kinds_of` is the operation, if only its formula can tell its results' shapes."""
         stored: dict[int, host.Array] = {}
         before = self._expected_before
         for each in self.expect(results, generator) if before is None else before:
             number = each.number
             result = self.given.args[written(number)] if number < 0 else results[number]
-            if isinstance(result, Tensor) and result.numel():
+            if judge_kinds_of and isinstance(result, Tensor) and number >= 0:
+                wrong = kinds.against_formula(judge_kinds_of, self.given, each, result)
+                self._verdict.mismatch = wrong
+            if isinstance(result, Tensor) and result.numel() and not self._verdict.mismatch:
                 if number not in stored:
                     stored[number] = host.raw(result)
                 with values.working_in(each.precision):
@@ -136,6 +159,14 @@ def _kind(tensor: Tensor) -> str:
     return str(tensor.dtype if tensor.layout == torch.strided else tensor.layout)
 
 
+def _kept(tensor: Tensor) -> Tensor:
+    return host.copy(tensor) if host.has_data(tensor) else tensor
+
+
+def _is_empty(result: Any) -> bool:
+    return isinstance(result, Tensor) and not result.numel()
+
+
 def _items(operation: Any, given: Arguments) -> list[Arguments]:
     """A foreach operation's arguments for each position of its lists."""
     args = list(given.args)
@@ -153,13 +184,16 @@ def _items(operation: Any, given: Arguments) -> list[Arguments]:
 @functools.cache
 def _rule_for(operation: Any) -> Rule | None:
     about = operations.describe(operation)
-    if about.is_view:
+    if about.is_view and not about.is_composite:
         return Rule(
             lambda x, *args, **kwargs: decomposition.view_of(operation, x, Arguments(args, kwargs))
         )
-    if about.rule or about.random or about.per_tensor:
+    if about.rule or about.per_tensor:
         return about.rule
-    return decomposition.rule_for(operation)
+    functional = operations.functional_form(operation)
+    if functional is not None and (rule := operations.describe(functional).rule):
+        return rule
+    return None if about.random and not about.is_composite else decomposition.rule_for(operation)
 
 
 def _budget(calls: int) -> Budget:
@@ -175,7 +209,7 @@ class Checker:
     def __init__(self) -> None:
         self._generator = np.random.default_rng(0)
         self._seen: Counter[Hashable] = Counter()
-        self._predictions: dict[Hashable, Tensor | None] = {}
+        self._predictions = kinds.Predictions()
 
     def begin(self, operation: Any, given: Arguments) -> Callable[[Any], Verdict]:
         """Call before the operation runs, and call what it returns with the result."""
@@ -183,14 +217,16 @@ class Checker:
         key = operation, meta.signature([given.args, list(given.kwargs.items())])
         self._seen[key] += 1
         budget = _budget(self._seen[key])
+        judge = self._predictions.judge(operation, given, key)
         self._guarded(verdict, lambda: calls.extend(self._plan(operation, given, budget, verdict)))
 
         def finish(result: Any) -> Verdict:
+            result = given.kwargs.get("out") if result is None else result
             if not verdict.unverifiable:
-                self._guarded(verdict, lambda: self._finish(operation, calls, result, verdict))
-            about = operations.describe(operation)
-            if "::" not in about.name and not (about.written or about.per_tensor):
-                verdict.mismatch = self._wrong_kind(key, given, result) or verdict.mismatch
+                compare_all = functools.partial(self._finish, operation, calls, result, verdict)
+                self._guarded(verdict, lambda: compare_all(judge.is_known))
+            wrong_kind = judge.objection(result, calls[0].sizes if calls else {})
+            verdict.mismatch = wrong_kind or verdict.mismatch
             return verdict
 
         return finish
@@ -225,19 +261,31 @@ class Checker:
         if in_place and not rule.sees_results:
             for call in calls:
                 call.expect_now(outs, self._generator)
+        elif overlap or (0 in about.written and 0 not in rule.barely_read):
+            for call in calls:  # the formula needs the results, and so must run afterwards
+                call.given = call.given.mapped(
+                    lambda key, x: _kept(x) if overlap or key == 0 else x
+                )
         return calls
 
-    def _finish(self, operation: Any, calls: list[_Call], result: Any, verdict: Verdict) -> None:
+    def _finish(
+        self, operation: Any, calls: list[_Call], result: Any, verdict: Verdict, knows_kinds: bool
+    ) -> None:
         per_tensor = operations.describe(operation).per_tensor
         for item, call in enumerate(calls):
             if per_tensor or result is None:
                 results = [result[item] if result else call.given.args[0]]
             elif isinstance(result, (bool, int, float)):
-                kind = torch.float64 if isinstance(result, float) else None
+                kind, knows_kinds = torch.float64 if isinstance(result, float) else None, True
                 results = [torch.tensor(result, dtype=kind, device="cpu")]
             else:
                 results = operations.flat_results(result)
-            call.finish(results, self._generator)
+            if knows_kinds and not call.rule.writes and all(map(_is_empty, results)):
+                continue
+            try:
+                call.finish(results, self._generator, None if knows_kinds else operation)
+            except Refuted as reason:
+                verdict.mismatch = Mismatch(str(reason))
             if verdict.mismatch:
                 tensors = [x for _, x in call.given.tensors()]
                 where = item if per_tensor else None
@@ -245,25 +293,3 @@ class Checker:
                     verdict.mismatch, tensors=tensors, item=where
                 )
                 return
-
-    def _wrong_kind(self, key: Any, given: Arguments, result: Any) -> Mismatch | None:
-        """Compares the first result's shape and dtype with the meta kernel's.
-
-        The other results, such as saved statistics, differ from device to device.
-        """
-        first = next(iter(operations.flat_results(result)), None)
-        if not isinstance(first, Tensor) or not host.has_data(first):
-            return None
-        if key not in self._predictions:
-            self._predictions[key] = meta.first_result(key[0], given)
-        right = self._predictions[key]
-        if right is None or (first.dtype == right.dtype and first.shape == right.shape):
-            return None
-        right = meta.first_result(key[0], given)  # the key leaves out the values of floats
-        if right is None or (first.dtype == right.dtype and first.shape == right.shape):
-            return None
-        found, kind = ((str(x.dtype), list(x.shape)) for x in (first, right))
-        description = (
-            f"returned {found[0]} of shape {found[1]}, but must return {kind[0]} of shape {kind[1]}"
-        )
-        return Mismatch(description, [x for _, x in given.tensors()], expected_kind=kind)

@@ -25,9 +25,10 @@ class Mismatch:
     description: str
     tensors: Sequence[Tensor] = ()
     # What the reproducer tests: result number, position, and the value with its tolerance.
-    witness: tuple[int, list[int], float, float] | None = None
+    witness: tuple[int, list[int], complex, float] | None = None
     expected_kind: tuple[str, list[int]] | None = None  # or else the dtype and shape
     item: int | None = None  # of a foreach operation's lists
+    number: int = 0  # of the result that `expected_kind` is for
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Expected(NamedTuple):
 def _disagreement(actual: host.Array, expected: Value, dtype: torch.dtype) -> tuple[Any, Any]:
     """Two masks: the elements that are wrong, and those that the formula can judge at all."""
     value, error = expected.value, expected.error
-    if not dtype.is_floating_point:
+    if not (dtype.is_floating_point or dtype.is_complex):
         certain = np.asarray(error == 0) & np.isfinite(value)
         return certain & (actual != value.astype(host.numpy_type(dtype))), certain
     certain = np.isfinite(error) & ~np.isnan(value)
@@ -66,7 +67,7 @@ def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[
         return f"gave only zeros, wrong in {share}"
     if not np.isfinite(actual[at]):
         return f"gave {'NaN' if np.isnan(actual[at]) else 'Inf'} for {share}"
-    ratios = actual[wrong] / expected.value[wrong].astype(float)
+    ratios = np.real_if_close(actual[wrong] / (expected.value[wrong] + 0.0))
     alike = ratios.size > 3 and np.isfinite(ratios).all()
     if alike and ratios.std() < min(0.01 * abs(ratios.mean()), 0.5 * abs(ratios.mean() - 1)):
         return f"gave {ratios.mean():.4g} times the right result in {share}"
@@ -74,11 +75,15 @@ def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[
 
 
 def _worst(actual: host.Array, value: Value, among: host.Array) -> tuple[Any, ...]:
-    gaps = np.nan_to_num(np.abs(actual.astype(float) - value.value), nan=np.inf)
+    gaps = np.nan_to_num(np.abs(actual + 0.0 - value.value), nan=np.inf)
     return tuple(np.unravel_index(np.argmax(np.where(among, gaps, -1)), actual.shape))
 
 
-def _element(expected: Expected, whole: list[int], actual: float, right: float) -> str:
+def _number(element: Any) -> complex:
+    return complex(element) if np.iscomplexobj(element) else float(element)
+
+
+def _element(expected: Expected, whole: list[int], actual: complex, right: complex) -> str:
     name = f"argument {written(expected.number)}" if expected.number < 0 else "result"
     name += f" {expected.number}" if expected.number > 0 else ""
     return f"{name}{whole or ''} is {actual:.6g}, where float64 gives {right:.6g}"
@@ -128,8 +133,8 @@ def compare(expected: Expected, result: Tensor, stored: host.Array, verdict: Ver
     whole = sampling.position_in_whole(at, result.shape, expected.dims, expected.sample)
     description = (
         f"{_describe(actual, value, np.asarray(wrong), at)}: "
-        f"{_element(expected, whole, float(actual[at]), float(value.value[at]))} "
+        f"{_element(expected, whole, _number(actual[at]), _number(value.value[at]))} "
         f"(tolerance {float(value.errors[at]):.1g})"
     )
-    witness = expected.number, whole, float(allowed.value[at]), float(allowed.errors[at])
+    witness = expected.number, whole, _number(allowed.value[at]), float(allowed.errors[at])
     verdict.mismatch = Mismatch(description, witness=witness)

@@ -14,7 +14,8 @@ from suregrad.doctor.reference.values import Value
 
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _ALLOCATIONS = ("empty", "new_empty", "_efficientzerotensor")
-_BOOKKEEPING = ("record_stream", "set", "resize", "_assert_async", "_assert_tensor_metadata")
+_ASSERTIONS = ("_assert_async", "_assert_tensor_metadata", "_linalg_check_errors")
+_BOOKKEEPING = ("record_stream", "set", "resize", *_ASSERTIONS)
 _COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 
 
@@ -28,6 +29,8 @@ class Description(NamedTuple):
     random: bool
     communicates: bool
     per_tensor: bool  # the same operation on each tensor of some lists
+    is_composite: bool  # torch defines it by other operations, and hands it on in inference mode
+    data_decides_shape: bool
 
 
 @functools.cache
@@ -55,6 +58,8 @@ def describe(operation: Any) -> Description:
         random=torch.Tag.nondeterministic_seeded in operation.tags,
         communicates=space in _COMMUNICATION,
         per_tensor=per_tensor,
+        is_composite=space == "aten" and torch_private.is_composite(operation),
+        data_decides_shape=torch.Tag.dynamic_output_shape in operation.tags or "unique" in name,
     )
 
 

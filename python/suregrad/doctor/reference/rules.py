@@ -17,6 +17,13 @@ class Unverifiable(Exception):
     """The call cannot be checked. The message says why."""
 
 
+class Refuted(Exception):
+    """No single result is the right one, but this one is wrong.
+
+    Random numbers and factorizations are judged so. The message completes "The operation ...".
+    """
+
+
 class Arguments(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -59,17 +66,15 @@ class Rule:
 
     formula: Callable[..., Any]
     splits: Splitter | None = None  # None: it is checked whole, or not at all
-    sees_results: bool = (
-        False  # it takes the kernel's own `results`, to follow how ties were broken
-    )
+    sees_results: bool = False  # it takes the kernel's own `results`, to follow its choices
+    results_optional: bool = False  # in a decomposition, where no kernel ran, those may be None
     fills: bool = False  # the formula gives one number for the whole result
     knows_wanted: bool = False  # the keyword `wanted` holds the result numbers to compute
     writes: Sequence[int] = ()  # arguments that change, though the schema may not say so
     barely_read: Sequence[int] = ()  # arguments of which the formula reads little
-    product: str = ""  # "matmul", "conv" or "rnn": whose TF32 setting applies
-    speed: int = (
-        1  # how many times faster than usual the formula is, and so how much more is sampled
-    )
+    product: str = ""  # "matmul", "conv", "rnn" or "any": whose TF32 setting applies
+    speed: int = 1  # how many times faster than usual it is, and so how much more is sampled
+    takes_complex: bool = False  # it holds for complex tensors too
 
 
 RULES: dict[str, Rule] = {}
@@ -106,6 +111,25 @@ def alike(given: Arguments, dims: TensorAxes, results: int = 2) -> list[Split]:
 def elementwise(given: Arguments) -> list[Split]:
     shape = np.broadcast_shapes(*(tuple(tensor.shape) for _, tensor in given.tensors()))
     return alike(given, axes_for(shape))
+
+
+def costly(elements: int) -> Splitter:
+    """For an elementwise formula that takes as long for one position as for so many elements."""
+
+    def splits(given: Arguments) -> list[Split]:
+        (split,) = elementwise(given)
+        return [Split(split.arguments, split.results, [(split.axes(), elements)])]
+
+    return splits
+
+
+def planes(dims: int) -> Splitter:
+    """For an operation that mixes elements only in the last dimensions of all its tensors."""
+
+    def splits(given: Arguments) -> list[Split]:
+        return alike(given, [*axes_for(given.args[0].shape[:-dims]), *[None] * dims])
+
+    return splits
 
 
 def along(position: int, default: int | None = None) -> Splitter:

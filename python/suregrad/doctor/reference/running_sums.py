@@ -35,7 +35,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def starting_at(cls, start: Array) -> "Tally":
-        return cls(start.astype(float), *np.zeros((5, *start.shape)))
+        return cls(start.astype(float), *(np.zeros(start.shape) for _ in range(5)))
 
     def scaled(self, factor: Any) -> "Tally":
         sums, terms, *errors, squares = self

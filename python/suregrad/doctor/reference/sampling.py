@@ -16,6 +16,7 @@ import numpy as np
 
 from suregrad.doctor.host import Array
 
+LARGEST_PIECE = 1 << 24  # the most elements that a formula is given at once
 _FEW = 6
 _PIECE = 1 << 18  # elements that are held in float64 at once, which keeps them in the cache
 _PRODUCTS_PER_ELEMENT = 32  # multiplications in a matrix product that take as long as one element
@@ -108,6 +109,14 @@ def position_in_whole(
             run = shape[dim] // axis.size
             whole[dim] = sample[axis][index[dim] // run] * run + index[dim] % run
     return [int(place) for place in whole]
+
+
+def whole_shape(shape: Sequence[int], dims: TensorAxes, sample: Sample) -> tuple[int, ...]:
+    """Of the tensor whose sample has this shape."""
+    return tuple(
+        size // len(sample[axis]) * axis.size if axis is not None and axis in sample else size
+        for size, axis in zip(shape, _aligned(dims, len(shape)), strict=True)
+    )
 
 
 def product_work(axes: Sequence[Axis | None], terms: int) -> tuple[Sequence[Axis], int]:

@@ -31,11 +31,14 @@ class Precision(NamedTuple):
     product: float = 0.0  # for operands of matrix products, where TF32 or the like is allowed
 
 
+_FLOAT64 = Precision(2.0**-43, 2.0**-43, 1e-300, torch.finfo(torch.float64).max, 53)
 _FLOAT32 = Precision(2.0**-17, 2.0**-17, 1e-30, torch.finfo(torch.float32).max, 24)
 # From the finest to the coarsest.
 PRECISIONS = {
-    torch.float64: Precision(2.0**-43, 2.0**-43, 1e-300, torch.finfo(torch.float64).max, 53),
+    torch.float64: _FLOAT64,
+    torch.complex128: _FLOAT64,
     torch.float32: _FLOAT32,
+    torch.complex64: _FLOAT32,
     torch.float16: _FLOAT32._replace(unit=2.0**-9, tiny=2.0**-22, limit=65504.0, digits=11),
     torch.bfloat16: _FLOAT32._replace(
         unit=2.0**-6, limit=torch.finfo(torch.bfloat16).max, digits=8
@@ -62,7 +65,10 @@ def in_accumulators() -> contextlib.AbstractContextManager[None]:
 
 
 class Value:
-    """A float64 array and its absolute error: a number, or an array that broadcasts to it."""
+    """A float64 array and its absolute error: a number, or an array that broadcasts to it.
+
+    The array may also be complex, and the error is then a radius.
+    """
 
     __array_ufunc__ = None
 
@@ -87,7 +93,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return bool(self.value.dtype.kind == "f")
+        return self.value.dtype.kind in "fc"
 
     @property
     def errors(self) -> Array:
@@ -124,7 +130,8 @@ class Value:
         return Value(-self.value, self.error)
 
     def __abs__(self) -> "Value":
-        return Value(np.abs(self.value), self.error)
+        size = np.abs(self.value)
+        return rounded(size, self.error) if np.iscomplexobj(self.value) else Value(size, self.error)
 
     def __add__(self, other: Operand) -> "Value":
         other = lift(other)
@@ -182,7 +189,7 @@ class Stored(Value):
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.is_floating_point
+        return self.dtype.is_floating_point or self.dtype.is_complex
 
     def moved(self, move: Callable[[Array], Array]) -> Value:
         return Stored(move(self._value), self.dtype)
@@ -193,7 +200,7 @@ def lift(operand: Operand) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, complex):
-        raise NotImplementedError("complex numbers")
+        return rounded(np.asarray(operand))
     if not isinstance(operand, float) or not math.isfinite(operand) or operand == 0:
         return Value(operand)
     short = (math.frexp(operand)[0] * 256).is_integer() and 1e-4 < abs(operand) < 6e4
@@ -202,7 +209,7 @@ def lift(operand: Operand) -> Value:
 
 def rounded(value: Array, error: Any = 0.0) -> Value:
     """The result of one step. An infinity is exact, and anything may follow an overflow."""
-    if value.dtype.kind != "f":
+    if value.dtype.kind not in "fc":
         return Value(value, error)
     now = precision()
     size = np.abs(value)
@@ -225,7 +232,7 @@ def evaluate(function: Callable[..., Any], *operands: Operand, rounds: bool = Tr
         gaps = []
         for end in (each.value - each.error, each.value + each.error):
             other = function(*arrays[:place], end, *arrays[place + 1 :])
-            gap = np.abs(other - result) if result.dtype.kind == "f" else np.inf
+            gap = np.abs(other - result) if result.dtype.kind in "fc" else np.inf
             gaps.append(np.where(other == result, 0.0, gap))
         error = error + np.where(np.isfinite(each.error), np.fmax(*gaps), np.inf)
     return rounded(result, error) if rounds else Value(result, error)
@@ -256,8 +263,13 @@ def sum_unit(terms: int) -> float:
     return now.unit + now.wide * max(math.sqrt(terms) / 8, terms / 8192)
 
 
+def squares(array: Array) -> Array:
+    result: Array = np.square(np.abs(array) if array.dtype.kind == "c" else array)
+    return result
+
+
 def _variance(x: Value, unit: float) -> Array:
-    result: Array = np.square(x.value) * (unit * unit)
+    result: Array = squares(x.value) * (unit * unit)
     return result if x.exact else result + np.square(x.error)
 
 
@@ -288,19 +300,19 @@ def total(x: Value, dims: Axes = None, keep: bool = False) -> Value:
 def mean(x: Value, dims: Axes = None, keep: bool = False) -> Value:
     with in_accumulators():
         result = total(x.as_float(), dims, keep) / count(x, dims)
-    spread = np.sqrt(np.square(x.value).sum(axes_of(x, dims), keepdims=keep)) / count(x, dims)
+    spread = np.sqrt(squares(x.value).sum(axes_of(x, dims), keepdims=keep)) / count(x, dims)
     return rounded(result.value, result.error + precision().unit * spread)
 
 
 def contract(multiply: Callable[[Array, Array], Array], a: Value, b: Value, terms: int) -> Value:
     """After a function that is linear in both arrays, and adds up to `terms` of their products."""
     value = np.asarray(multiply(a.value, b.value))
-    if value.dtype.kind != "f":
+    if value.dtype.kind not in "fc":
         return Value(value)
     now = precision()
     # Vendors' libraries round partial sums to the working dtype.
     unit = sum_unit(terms) + now.unit + now.product
-    first, second = np.square(a.value), np.square(b.value)
+    first, second = squares(a.value), squares(b.value)
     variance = multiply(first, second) * (unit * unit)
     if not a.exact:
         variance += multiply(np.square(a.errors), second)

@@ -133,9 +133,11 @@ def test_gradients_that_choose_between_a_number_and_a_tensor_are_checked(activat
 
 
 def test_what_has_no_reference_is_listed():
-    report = suregrad.diagnose(*classifier(mlp(Apply(lambda x: torch.fft.fft(x).real)))[:2])
+    report = suregrad.diagnose(
+        *classifier(mlp(Apply(lambda x: x + torch.special.airy_ai(x.detach()))))[:2]
+    )
     assert report.ok
-    assert any("aten._fft_r2c" in text for text in report.unchecked)
+    assert any("aten.special_airy_ai" in text for text in report.unchecked)
     assert any("no optimizer" in text for text in report.unchecked)
 
 

@@ -1,7 +1,7 @@
 """Every formula passes a healthy result, and catches one that is negated, zeroed or doubled.
 
 The cases come from every `helpers/*formula_cases.py`. Each may define any of the tables `DIRECT`,
-`DIFFERENTIATED`, `NOT_COMPARED` and `IMITATIONS`.
+`DIFFERENTIATED`, `NOT_COMPARED`, `EITHER_SIGN` and `IMITATIONS`.
 """
 
 import contextlib
@@ -35,6 +35,7 @@ def _collected(table):
 DIRECT, DIFFERENTIATED = _collected("DIRECT"), _collected("DIFFERENTIATED")
 # Stand-ins for the kernels that only accelerators have, by name. They take the same arguments.
 IMITATIONS = _collected("IMITATIONS")
+EITHER_SIGN = _collected("EITHER_SIGN")  # outputs that are just as right when negated
 
 
 def run_on_cpu(operation, args, kwargs):
@@ -92,6 +93,7 @@ class Call:
         self.operation, self.checker = operation, Checker()
         self.before = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         self.result = run_on_cpu(operation, args, kwargs)
+        self.returns_argument = any(self.result is x for x in (*args[:1], kwargs.get("out")))
         self.outputs = [
             torch.as_tensor(x).clone() for x in self._outputs(args, kwargs, self.result)
         ]
@@ -109,7 +111,7 @@ class Call:
         if isinstance(self.result, (bool, int, float)):
             return finish(self.result if place is None else replacement.item())
         result = tree_map_only(torch.Tensor, torch.clone, self.result)
-        if operations.describe(self.operation).written and isinstance(result, torch.Tensor):
+        if operations.describe(self.operation).written and self.returns_argument:
             result = kwargs.get("out", args[0])
         for number, output in enumerate(self._outputs(args, kwargs, result)):
             if isinstance(output, torch.Tensor):
@@ -132,7 +134,9 @@ class Call:
         for place, output in enumerate(self.outputs):
             if place not in NOT_COMPARED.get(name, ()) and not self._is_unused(place):
                 for how, wrong in spoilt(output).items():
-                    if not self.verdict(place, wrong).mismatch:
+                    if how == "negated" and place in EITHER_SIGN.get(name, ()):
+                        healthy.append(self.verdict(place, wrong))
+                    elif not self.verdict(place, wrong).mismatch:
                         yield f"{name}: output {place} passes when {how}"
         for verdict in (*healthy, self.verdict()):
             if verdict.mismatch or verdict.unverifiable or not verdict.compared:

@@ -23,7 +23,7 @@ from suregrad.doctor.reference.values import (
 )
 
 
-def _promoted(operand: Any, floats: bool) -> Any:
+def promoted(operand: Any, floats: bool) -> Any:
     """Type promotion rounds a wider or an integer operand before the arithmetic."""
     if isinstance(operand, Stored) and operand.dtype in PRECISIONS:
         wider = PRECISIONS[operand.dtype].unit < precision().unit
@@ -38,7 +38,7 @@ def pointwise(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(formula: Callable[..., Any]) -> Callable[..., Any]:
         def promoting(*args: Any, **kwargs: Any) -> Any:
             floats = any(x.is_float if isinstance(x, Value) else type(x) is float for x in args)
-            first = [_promoted(x, floats) for x in args]
+            first = [promoted(x, floats) for x in args]
             return formula(lift(first[0]), *first[1:], **kwargs)
 
         rule(names, elementwise)(promoting)
@@ -112,16 +112,14 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "maximum clamp_min": np.maximum,
     "minimum clamp_max": np.minimum,
+    "fmax": np.fmax,
+    "fmin": np.fmin,
     "relu": lambda x: np.maximum(x, 0),
-    "sign sgn": lambda x: (x > 0).astype(np.int64) - (x < 0),
+    "sign": lambda x: (x > 0).astype(np.int64) - (x < 0),
     "floor": _whole(np.floor),
     "ceil": _whole(np.ceil),
     "trunc": _whole(np.trunc),
     "round.": _whole(np.rint),
-    "bitwise_not": np.invert,
-    "bitwise_and and iand": np.bitwise_and,
-    "bitwise_or or ior": np.bitwise_or,
-    "bitwise_xor xor": np.bitwise_xor,
     "isposinf": lambda x: x == np.inf,
     "isneginf": lambda x: x == -np.inf,
     **{name: getattr(np, name) for name in ("isnan", "isinf", "isfinite", "signbit")},
@@ -149,6 +147,20 @@ for _names, _function in _FUNCTIONS.items():
     pointwise(_names)(_function)
 for _names, _function in _EXACT.items():
     pointwise(_names)(functools.partial(compare, _function))
+
+
+def _bitwise(function: Callable[..., Any], *operands: Operand) -> Value:
+    values = [lift(each) for each in operands]
+    return Value(function(*(x.value for x in values)), sum(x.error for x in values))
+
+
+for _names, _function in {
+    "bitwise_not": np.invert,
+    "bitwise_and and iand": np.bitwise_and,
+    "bitwise_or or ior": np.bitwise_or,
+    "bitwise_xor xor": np.bitwise_xor,
+}.items():
+    pointwise(_names)(functools.partial(_bitwise, _function))
 
 
 def _scaled(x: Operand, factor: Operand) -> Value:
@@ -246,6 +258,11 @@ def _threshold_backward(upstream: Value, x: Value, threshold: float) -> Value:
     return where(compare(np.less_equal, x, threshold), 0.0, upstream)
 
 
+@pointwise("hardshrink_backward")
+def _hardshrink_backward(upstream: Value, x: Value, threshold: float) -> Value:
+    return where(compare(np.less_equal, abs(x), threshold), 0.0, upstream)
+
+
 pointwise("sigmoid_backward")(lambda upstream, y: upstream * (1 - y) * y)
 pointwise("tanh_backward")(lambda upstream, y: upstream * (1 - y * y))
 pointwise("silu")(lambda x: x * sigmoid(x))
@@ -281,12 +298,32 @@ def _gelu_backward(upstream: Value, x: Value, approximate: str = "none") -> Valu
     return upstream * 0.5 * (1 + gate + x * slope)
 
 
+@pointwise("frexp")
+def _frexp(x: Value) -> list[Value]:
+    doubt = np.where((x.errors == 0) & np.isfinite(x.value), 0.0, np.inf)
+    return [Value(part, doubt) for part in np.frexp(x.value)]
+
+
+@pointwise("nextafter")
+def _nextafter(x: Value, towards: Value) -> Value:
+    """The step is a unit of the last digit, or half of one from a power of two towards zero."""
+    fraction, exponent = np.frexp(x.value)
+    direction = np.sign(towards.value - x.value)
+    step = np.ldexp(direction, exponent - precision().digits - (fraction * direction == -0.5))
+    is_normal = np.abs(x.value) > 2.0 ** precision().digits * precision().tiny
+    doubt = np.where(is_normal, 0.0, precision().tiny + precision().unit * np.abs(x.value))
+    is_sure = np.isfinite(x.value) & (x.errors + towards.errors == 0)
+    return Value(x.value + step * (x.value != 0), np.where(is_sure, doubt, np.inf))
+
+
 def converted(x: Value, dtype: torch.dtype | None) -> Value:
     if dtype is None or dtype == getattr(x, "dtype", None):
         return x
     if dtype == torch.bool:
         return compare(np.not_equal, x, 0)
-    if dtype.is_floating_point:
+    if np.iscomplexobj(x.value) and not dtype.is_complex:
+        x = Value(x.value.real, x.error)
+    if dtype.is_floating_point or dtype.is_complex:
         kept, given = PRECISIONS[dtype], PRECISIONS.get(getattr(x, "dtype", torch.int64))
         widens = given is not None and given.unit > kept.unit and given.limit <= kept.limit
         return x.loosened(1e-37) if widens else rounded(x.as_float().value, x.error)
@@ -305,30 +342,5 @@ def _copy(x: Value, dtype: torch.dtype | None = None, **placement: Any) -> Value
 @rule("copy", elementwise, barely_read=(0,))
 def _copy_into(x: Value, source: Value, non_blocking: bool = False) -> Value:
     dtype = getattr(x, "dtype", torch.float32 if x.is_float else None)
-    return converted(lift(source), dtype)
-
-
-def _drawn_mask(mask: Value, share: float) -> Value:
-    """Any zeros and ones will do, if the share of ones is within seven deviations."""
-    size = mask.value.size
-    plausible = (
-        abs(mask.value.sum() - share * size) <= 7 * math.sqrt(share * (1 - share) * size) + 7
-    )
-    if plausible:
-        return Value(mask.value != 0)
-    return Value(np.arange(size).reshape(mask.shape) < share * size)
-
-
-@rule("bernoulli.float bernoulli.p", elementwise, sees_results=True)
-def _bernoulli(x: Value, p: float = 0.5, *, results: list[Value], generator: Any = None) -> Value:
-    return _drawn_mask(results[0], p)
-
-
-@rule("native_dropout", elementwise, sees_results=True)
-def _dropout(x: Value, p: float, train: bool | None, *, results: list[Value]) -> list[Value]:
-    kept = 1.0 if train is False else 1 - p
-    mask = _drawn_mask(results[1], kept)
-    return [x * mask * (1 / kept if kept else 0.0), mask]
-
-
-pointwise("native_dropout_backward")(lambda upstream, mask, scale: upstream * mask * scale)
+    source = converted(lift(source), dtype)
+    return source if source.value.size in (1, math.prod(x.shape)) else source.broadcast_to(x.shape)

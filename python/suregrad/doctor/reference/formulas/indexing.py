@@ -5,18 +5,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from suregrad.doctor.host import Array
+from suregrad.doctor.reference.formulas.elementwise import compare
+from suregrad.doctor.reference.formulas.reductions import norm
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, along, axes_for, rule
 from suregrad.doctor.reference.running_sums import Tally, accumulated, by_target
 from suregrad.doctor.reference.sampling import Axis, Split
-from suregrad.doctor.reference.values import Operand, Value, lift, precision, where
+from suregrad.doctor.reference.values import Operand, Stored, Value, lift, precision, where
+
+
+def exactly(x: Value) -> Array:
+    """For values that decide which elements are taken."""
+    if np.any(x.error):
+        raise Unverifiable("rounding or a tie decides which elements it takes")
+    return x.value
 
 
 def _index(indices: Sequence[Value | None]) -> tuple[Any, ...]:
-    if any(each is not None and np.any(each.error) for each in indices):
-        raise Unverifiable("rounding decides which elements it takes")
-    return tuple(slice(None) if each is None else each.value for each in indices)
+    return tuple(slice(None) if each is None else exactly(each) for each in indices)
 
 
 def _adder(shape: Sequence[int], targets: Array) -> Callable[[Array], Array]:
@@ -38,7 +46,7 @@ def _added_at(shape: Sequence[int], targets: Array, x: Value, base: Value | None
     return accumulated(add, x, add(np.ones(())), replay, base)
 
 
-def _positions(x: Value) -> Array:
+def positions_in(x: Value) -> Array:
     return np.arange(math.prod(x.shape)).reshape(x.shape)
 
 
@@ -73,10 +81,10 @@ def _take(x: Value, indices: Sequence[Value | None]) -> Value:
 def _put(
     x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False, *unsafe: Any
 ) -> Value:
-    return scattered(x, np.asarray(_positions(x)[_index(indices)]), source, accumulate)
+    return scattered(x, np.asarray(positions_in(x)[_index(indices)]), source, accumulate)
 
 
-def _beside(*tensors: int) -> Callable[[Arguments], list[Split]]:
+def beside(*tensors: int) -> Callable[[Arguments], list[Split]]:
     def splits(given: Arguments) -> list[Split]:
         x, dim = given.args[:2]
         axes = axes_for(x.shape, [dim % max(x.ndim, 1)])
@@ -85,18 +93,18 @@ def _beside(*tensors: int) -> Callable[[Arguments], list[Split]]:
     return splits
 
 
-@rule("index_select", _beside(0), barely_read=(0,))
+@rule("index_select", beside(0), barely_read=(0,))
 def _index_select(x: Value, dim: int, index: Value) -> Value:
-    return x.moved(lambda array: np.take(np.atleast_1d(array), index.value.ravel(), dim))
+    return x.moved(lambda array: np.take(np.atleast_1d(array), exactly(index).ravel(), dim))
 
 
-@rule("index_add", _beside(0, 3))
+@rule("index_add", beside(0, 3))
 def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
-    targets = np.take(np.atleast_1d(_positions(x)), index.value.ravel(), dim)
+    targets = np.take(np.atleast_1d(positions_in(x)), index.value.ravel(), dim)
     return scattered(x, targets, source if alpha == 1 else source * alpha, accumulate=True)
 
 
-def _gathered(array: Array, dim: int, index: Array) -> Array:
+def gathered(array: Array, dim: int, index: Array) -> Array:
     array, index = np.atleast_1d(array, index)
     if index.size == 0:
         return np.zeros(index.shape, array.dtype)
@@ -106,22 +114,20 @@ def _gathered(array: Array, dim: int, index: Array) -> Array:
 
 @rule("gather", along(1), barely_read=(0,))
 def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    return x.moved(lambda array: _gathered(array, dim, index.value))
+    return x.moved(lambda array: gathered(array, dim, exactly(index)))
 
 
-@rule("scatter", along(1))
-def _scatter(x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
-    if reduce not in (None, "add"):
-        raise Unverifiable(f"it has no float64 reference for reduce={reduce!r}")
+@rule("scatter.src scatter.value", along(1))
+def _scatter(x: Value, dim: int, index: Value, source: Operand, adds: bool = False) -> Value:
     source = lift(source if isinstance(source, Value) or x.is_float else int(source))
     if index.value.size == 0:
         return x
     if source.ndim:
         source = source[tuple(map(slice, index.shape))]
-    return scattered(x, _gathered(_positions(x), dim, index.value), source, reduce == "add")
+    return scattered(x, gathered(positions_in(x), dim, exactly(index)), source, adds)
 
 
-rule("scatter_add", along(1))(lambda x, dim, index, source: _scatter(x, dim, index, source, "add"))
+rule("scatter_add", along(1))(lambda x, dim, index, source: _scatter(x, dim, index, source, True))
 
 
 def _embedding_axes(given: Arguments) -> list[Split]:
@@ -152,13 +158,47 @@ def _embedding_backward(
     return _added_at((len(rows), width), targets, source)
 
 
-rule("nonzero")(lambda x: Value(np.argwhere(x.value)))
+@rule("embedding_renorm", barely_read=(0,))
+def _embedding_renorm(weight: Value, indices: Value, most: float, p: float) -> Value:
+    rows = np.unique(indices.value)
+    lengths = norm(weight[rows], p, 1, keepdim=True)
+    shrunk = weight[rows] * compare(np.minimum, most / (lengths + 1e-7), 1.0)
+    return scattered(weight, positions_in(weight)[rows], shrunk, accumulate=False)
+
+
+rule("take", barely_read=(0,))(lambda x, index: x.reshape(-1)[exactly(index)])
+
+
+@rule("put")
+def _put_flat(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    targets = positions_in(x).ravel()[exactly(index).ravel()]
+    return scattered(x, targets, source.reshape(-1), accumulate)
+
+
+def _nonzero(x: Value) -> Value:
+    return Value(np.argwhere(exactly(compare(np.not_equal, x, 0)) if not x.exact else x.value))
+
+
+# It takes no longer than the kernel does, so it is checked whole at any size.
+rule("nonzero", lambda given: [Split({}, {0: ()}, bounded=True)])(_nonzero)
+
+
+@rule("nonzero_static")
+def _nonzero_static(x: Value, size: int, fill_value: int = -1) -> Value:
+    found = _nonzero(x).value[:size]
+    return Value(np.pad(found, [(0, size - len(found)), (0, 0)], constant_values=fill_value))
+
+
+@rule("repeat_interleave.Tensor")
+def _repeat_interleave(repeats: Value, output_size: int | None = None) -> Value:
+    places = np.repeat(np.arange(repeats.shape[0]), exactly(repeats))
+    return Stored(places, getattr(repeats, "dtype", torch.int64))
 
 
 @rule("masked_select")
 def _masked_select(x: Value, mask: Value) -> Value:
     shape = np.broadcast_shapes(x.shape, mask.shape)
-    return x.broadcast_to(shape)[np.broadcast_to(mask.value, shape)]
+    return x.broadcast_to(shape)[np.broadcast_to(exactly(mask), shape)]
 
 
 @rule("masked_scatter")
@@ -168,17 +208,27 @@ def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     return scattered(x, targets, source.reshape(-1)[: len(targets)], accumulate=False)
 
 
+@rule("masked_scatter_backward")
+def _masked_scatter_backward(upstream: Value, mask: Value, sizes: Sequence[int]) -> Value:
+    taken = _masked_select(upstream, mask)
+    return taken.moved(lambda array: np.pad(array, (0, math.prod(sizes) - len(array)))).reshape(
+        *sizes
+    )
+
+
 @rule("bincount")
 def _bincount(x: Value, weights: Value | None = None, minlength: int = 0) -> Value:
     length = max(minlength, int(x.value.max(initial=-1)) + 1)
-    source = Value(np.ones(x.shape, np.int64)) if weights is None else weights
+    source = Value(np.ones(x.shape, np.int64)) if weights is None else weights.as_float()
     return _added_at((length,), x.value, source)
 
 
 @rule("histc")
 def _histogram(x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    if min == max and x.value.size:
+        min, max = x.value.min(), x.value.max()
     if min == max:
-        raise Unverifiable("it has no float64 reference for a range that the data sets")
+        min, max = min - 1, max + 1
     inside = x.value[(x.value >= min) & (x.value <= max)]
     places = (inside - min) * bins / (max - min)
     now = precision()

@@ -63,7 +63,7 @@ def _at(dim: int, index: Any, ndim: int) -> tuple[Any, ...]:
 
 def _placed(base: Value, index: tuple[Any, ...], source: Value) -> Value:
     def place(arrays: list[Array]) -> Array:
-        result = arrays[0].astype(np.result_type(*arrays))
+        result = np.array(arrays[0], np.result_type(*arrays))
         result[index] = arrays[1]
         return result
 
@@ -94,6 +94,17 @@ def _slice_scatter(
 @rule("select_scatter")
 def _select_scatter(x: Value, source: Value, dim: int, index: int) -> Value:
     return _placed(x, _at(dim, index, x.ndim), source)
+
+
+@rule("diagonal_scatter")
+def _diagonal_scatter(x: Value, source: Value, offset: int = 0, a: int = 0, b: int = 1) -> Value:
+    positions = np.arange(math.prod(x.shape)).reshape(x.shape).diagonal(offset, a, b)
+    return _placed(x.reshape(-1), (positions,), source).reshape(*x.shape)
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(upstream: Value, sizes: Sequence[int], *diagonal: int) -> Value:
+    return _diagonal_scatter(Value(np.zeros(sizes)), upstream, *diagonal)
 
 
 def _unpadded(given: Arguments) -> list[Split]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from suregrad.doctor import scan
 from suregrad.doctor.host import Array
-from suregrad.doctor.reference.formulas.elementwise import converted, exp, log, power, sqrt
+from suregrad.doctor.reference.formulas.elementwise import compare, converted, exp, log, power, sqrt
 from suregrad.doctor.reference.rules import Arguments, Unverifiable, along, reducing, rule
 from suregrad.doctor.reference.running_sums import accumulated, every_prefix
 from suregrad.doctor.reference.sampling import Split
@@ -63,6 +63,31 @@ def _cumsum(x: Value, dim: int, dtype: Any = None) -> Value:
     return accumulated(lambda array: np.cumsum(array, dim), x, x.shape[dim], replay)
 
 
+@rule("cumprod", along(1))
+def _cumprod(x: Value, dim: int, dtype: Any = None) -> Value:
+    x, now = converted(x, dtype).moved(np.atleast_1d), precision()
+    value, size = np.cumprod(x.value, dim), np.abs(x.value)
+    if not x.is_float:
+        return Value(value)
+    bound = np.cumprod(size * (1 + now.unit) + x.error, dim)
+    # A parallel scan multiplies any run of neighbours, which can leave the dtype's range.
+    logs = np.cumsum(np.log(np.maximum(size, now.tiny)), dim)
+    rise = np.exp(np.maximum.accumulate(logs - np.fmin(np.minimum.accumulate(logs, dim), 0), dim))
+    return rounded(
+        value, bound - np.abs(value) + np.where(rise > now.limit, np.inf, rise * now.tiny)
+    )
+
+
+@rule("logcumsumexp _logcumsumexp", along(1))
+def _logcumsumexp(x: Value, dim: int) -> Value:
+    """The CPU adds in 32 bits or more. Each step rounds the running result."""
+    x, now = x.moved(np.atleast_1d), precision()
+    value = np.logaddexp.accumulate(x.value, dim)
+    drift = sum_unit(x.shape[dim]) * (1 + np.nan_to_num(np.abs(value), posinf=0))
+    drift += now.unit * math.log(x.shape[dim] + 1)
+    return rounded(value, drift + np.maximum.accumulate(x.errors, dim))
+
+
 def _truth(function: Any, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     axes = () if dim == [] else axes_of(x, dim)
     return Value(function(x.value, axes, keepdims=keepdim), x.errors.sum(axes, keepdims=keepdim))
@@ -73,6 +98,15 @@ rule("all", reducing(1))(functools.partial(_truth, np.all))
 rule("_is_any_true")(functools.partial(_truth, np.any))
 rule("_is_all_true")(functools.partial(_truth, np.all))
 rule("equal")(lambda a, b: Value(np.array_equal(a.value, b.value)))
+
+
+@rule("allclose")
+def _allclose(a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8, nan: bool = False) -> Any:
+    same = (a.value == b.value) | (nan & np.isnan(a.value) & np.isnan(b.value))
+    near = compare(np.less_equal, abs(a - b), abs(b) * rtol + atol)
+    close = where(same, True, where(np.isfinite(a.value - b.value), near, False))
+    surely_not = (~close.value & (close.errors == 0)).any()
+    return Value(close.value.all(), 0.0 if surely_not else close.errors.sum())
 
 
 def extreme(function: Any, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
@@ -98,7 +132,13 @@ def _ranked(x: Value, dim: int, k: int, largest: bool, chosen: Value | None) -> 
         distinct = (np.diff(np.sort(given, dim), axis=dim) != 0).all(dim, keepdims=True)
         order = np.where(distinct & (np.take_along_axis(data, given, dim) == best), given, order)
     doubt = np.where(np.isnan(data).any(dim, keepdims=True), np.inf, 0.0)
-    return [Value(best, doubt), Value(order, doubt)]
+    if chosen is not None:
+        return [Value(best, doubt), Value(order, doubt)]
+    ordered = np.sort(data, dim)
+    ordered = np.moveaxis(np.flip(ordered, dim) if largest else ordered, dim, 0)
+    equal = np.pad(ordered[1:] == ordered[:-1], [(1, 1)] + [(0, 0)] * (data.ndim - 1))
+    is_tied = np.moveaxis((equal[1:] | equal[:-1])[:k], 0, dim)
+    return [Value(best, doubt), Value(order, np.where(is_tied, np.inf, doubt))]
 
 
 def _best(largest: bool, x: Value, dim: Any = None, keepdim: bool = False, *, results: Any) -> Any:
@@ -107,13 +147,21 @@ def _best(largest: bool, x: Value, dim: Any = None, keepdim: bool = False, *, re
     return found if keepdim else [each.moved(lambda array: array.squeeze(dim)) for each in found]
 
 
-rule("max.dim", reducing(1), sees_results=True)(functools.partial(_best, True))
-rule("min.dim", reducing(1), sees_results=True)(functools.partial(_best, False))
-rule("argmax", reducing(1), sees_results=True)(lambda *a, **kw: _best(True, *a, **kw)[1])
-rule("argmin", reducing(1), sees_results=True)(lambda *a, **kw: _best(False, *a, **kw)[1])
+rule("max.dim", reducing(1), sees_results=True, results_optional=True)(
+    functools.partial(_best, True)
+)
+rule("min.dim", reducing(1), sees_results=True, results_optional=True)(
+    functools.partial(_best, False)
+)
+rule("argmax", reducing(1), sees_results=True, results_optional=True)(
+    lambda *a, **kw: _best(True, *a, **kw)[1]
+)
+rule("argmin", reducing(1), sees_results=True, results_optional=True)(
+    lambda *a, **kw: _best(False, *a, **kw)[1]
+)
 
 
-@rule("topk", along(2, default=-1), sees_results=True)
+@rule("topk", along(2, default=-1), sees_results=True, results_optional=True)
 def _topk(
     x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, results: Any
 ) -> list[Value]:
@@ -127,9 +175,16 @@ def _topk(
     return [each.moved(lambda array: np.take_along_axis(array, back, dim)) for each in found]
 
 
-@rule("sort", along(1, default=-1), sees_results=True)
-def _sort(x: Value, dim: int = -1, descending: bool = False, *, results: Any, **stable: Any) -> Any:
-    return _ranked(x, dim, count(x, dim), descending, results[1] if results else None)
+@rule("sort", along(1, default=-1), sees_results=True, results_optional=True)
+def _sort(
+    x: Value, dim: int = -1, descending: bool = False, *, results: Any, stable: Any = None
+) -> Any:
+    chosen = results[1] if results else None
+    if stable:  # equal elements keep their order, in either direction
+        data = np.atleast_1d(x.value)
+        order = np.argsort(np.flip(data, dim) if descending else data, dim, kind="stable")
+        chosen = Value(data.shape[dim] - 1 - np.flip(order, dim) if descending else order)
+    return _ranked(x, dim, count(x, dim), descending, chosen)
 
 
 def _is_whole_l2(x: Any, order: float, dim: Axes) -> bool:
@@ -143,7 +198,7 @@ def _norm_axes(given: Arguments) -> Any:
 
 
 @rule("linalg_vector_norm", _norm_axes)
-def _norm(
+def norm(
     x: Value, ord: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     if isinstance(x, Stored) and x.whole is not None and _is_whole_l2(x, ord, dim):
@@ -160,7 +215,7 @@ def _norm(
 
 
 rule("_foreach_norm", lambda given: _norm_axes(Arguments(given.args[:2], {})))(
-    lambda x, ord=2, dtype=None: _norm(x, ord)
+    lambda x, ord=2, dtype=None: norm(x, ord)
 )
 
 
