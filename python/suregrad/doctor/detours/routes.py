@@ -133,10 +133,9 @@ def applies(via: str, operation: Any, given: Arguments) -> bool:
 
 
 def _device_of(given: Arguments) -> torch.device:
-    devices = [given.kwargs.get("device"), *(tensor.device for _, tensor in given.tensors())]
-    if devices[0] is None:  # a tensor of one number may be on the CPU beside the others
-        devices = sorted(devices[1:], key=lambda device: device.type == "cpu")
-    return next(iter(devices), None) or torch.device("cpu")
+    """A tensor of one number may be on the CPU beside the others."""
+    others = (tensor.device for _, tensor in given.tensors() if not tensor.is_cpu)
+    return given.kwargs.get("device") or next(others, torch.device("cpu"))
 
 
 def _dtypes_of_kernel(operation: Any, given: Arguments) -> list[torch.dtype | None]:
