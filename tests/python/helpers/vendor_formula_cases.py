@@ -63,6 +63,11 @@ def _max_pool(p, *options):
     aten.max_pool2d_backward(_like(p, aten.max_pool2d(x, *options)), x, *options)
 
 
+def _grid_sample(p):
+    x, grid = p.image(4).detach(), p.uniform(-1.2, 1.2, 8, p.side, 5, 2)
+    aten.cudnn_grid_sampler_backward(x, grid, _like(p, aten.cudnn_grid_sampler(x, grid)))
+
+
 def _sync_batch_norm(p):
     x, weight, upstream = p.image().detach(), p.normal(32), p.image().detach()
     pairs = zip(aten.batch_norm_stats(x, 1e-5), aten.batch_norm_stats(x * 2 + 1, 1e-5), strict=True)
@@ -239,6 +244,7 @@ DIRECT = {
     **_convolutions(),
     "max_pool2d.plain": lambda p: _max_pool(p, [2, 2]),
     "max_pool2d.overlapping": lambda p: _max_pool(p, [3, 3], [2, 1], [1, 1], [1, 2], True),
+    "cudnn_grid_sampler": _grid_sample,
     "batch_norm_stats": _sync_batch_norm,
     "_fused_dropout": lambda p: aten._fused_dropout(p.normal(), 0.7),
     "_masked_scale": lambda p: aten._masked_scale(p.normal(), p.mask().byte(), 1.25),

@@ -107,6 +107,17 @@ def _convolution_backward(name, input, grad_output, weight, output_mask, **given
     return masked(found, output_mask)
 
 
+@imitates("cudnn_grid_sampler")
+def _grid_sample(name, input, grid):
+    found = torch.nn.functional.grid_sample(input.float(), grid.float(), align_corners=True)
+    return found.to(input.dtype)
+
+
+@imitates("cudnn_grid_sampler_backward")
+def _grid_sample_backward(name, input, grid, grad_output):
+    return tuple(gradients(lambda *x: [_grid_sample(name, *x)], [input, grid], [grad_output]))
+
+
 @imitates("max_pool2d")
 def _max_pool(name, input, **options):
     return aten.max_pool2d_with_indices(input, **options)[0]

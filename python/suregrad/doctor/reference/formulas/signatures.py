@@ -1,12 +1,14 @@
 """Reads arguments by name, for families of operators that differ in their order and spelling."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from suregrad._core import torch_private
-from suregrad.doctor.reference.sampling import Key, TensorAxes
+from suregrad.doctor.reference.rules import RULES, Arguments, Rule
+from suregrad.doctor.reference.sampling import Key, Split, TensorAxes
 
 
 class Signature(NamedTuple):
@@ -38,3 +40,29 @@ def signatures(operators: str, **synonyms: str) -> Iterator[Signature]:
             named = {synonyms.get(each.name, each.name): each for each in schema.arguments}
             defaults = {name: x.default_value for name, x in named.items() if x.has_default_value()}
             yield Signature(operator, list(named), defaults, synonyms)
+
+
+def special_case(
+    own: Signature, of: str, completed: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Rule:
+    """The rule of a more general operator, whose other arguments `completed` adds to `own`'s."""
+    [general], known = signatures(of), RULES[of]
+
+    def in_general_order(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = completed(own.bind(args, kwargs))
+        return [given[name] for name in general.names]
+
+    def in_own_order(split: Split) -> Split:
+        axes = {general.names[place]: dims for place, dims in split.arguments.items()}
+        barely_read = own.places(" ".join(general.names[place] for place in split.barely_read))
+        return dataclasses.replace(split, arguments=own.keyed(axes), barely_read=barely_read)
+
+    def splits(arguments: Arguments) -> list[Split]:
+        assert known.splits is not None
+        return list(map(in_own_order, known.splits(Arguments(in_general_order(*arguments), {}))))
+
+    def formula(*args: Any, **kwargs: Any) -> Any:
+        extras = {name: kwargs[name] for name in ("results", "wanted") if name in kwargs}
+        return known.formula(*in_general_order(args, kwargs), **extras)
+
+    return dataclasses.replace(known, formula=formula, splits=splits)
