@@ -145,7 +145,7 @@ class Checkpoint:
         groups = defaultdict(list)
         for path in files:
             groups[_SHARD.sub("", path.name)].append(path)
-        held = set()
+        held: set[str] = set()
         for name, paths in groups.items():
             tensors = [each for x in paths for each in self._read_file(x, x in shards)]
             held.update(each.name for each in tensors)
