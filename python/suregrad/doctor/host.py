@@ -21,6 +21,7 @@ _TYPES = {
     torch.int16: "i2",
     torch.int8: "i1",
     torch.uint8: "u1",
+    torch.uint64: "u8",  # flash attention's random state
     torch.bool: "b1",
 }
 # Only the formulas read these. `is_readable` keeps them from the checks that expect real numbers.

@@ -93,7 +93,8 @@ def _saved(name, given, logsumexp):
 def _attention(name, **given):
     output, logsumexp = _forward(name, given, *_tensors(given))
     others = getattr(aten, name).default._schema.returns[2:]
-    rest = [torch.zeros(0, dtype=torch.int64) if str(x.type) == "Tensor" else 0 for x in others]
+    state = torch.uint64 if "flash" in name else torch.int64  # of the random generator
+    rest = [torch.empty(0, dtype=state) if str(x.type) == "Tensor" else 0 for x in others]
     return output.to(given["query"].dtype), _saved(name, given, logsumexp), *rest
 
 

@@ -17,7 +17,7 @@ from suregrad.doctor.report import FORWARD, WARNING, Finding
 from suregrad.doctor.trace.events import OperationCall
 
 _EXACT_UP_TO = {torch.bfloat16: 256, torch.float16: 2048}
-_DATA_ARGUMENT = {"convolution": 0, "addmm": 1, "mm": 0}
+_DATA_ARGUMENT = {"convolution": 0, "addmm": 1, "mm": 0, "linear": 0}
 _SAMPLE = 4096
 
 

@@ -32,7 +32,7 @@ _CHOICES: dict[str, Callable[[Any], Tensor]] = {
     "native_dropout": lambda results: results[1],
     "max_pool2d_with_indices": lambda results: results[1],
 }
-_SMOOTH_RANDOM = ("dropout", "attention", "rrelu", "rnn")
+_SMOOTH_RANDOM = ("dropout", "attention", "rrelu", "rnn", "lstm")
 _DETACH = re.compile(r"detach|\.data\b")  # torch also detaches, for its own purposes
 _LARGEST_INPUT_STORAGE = 1 << 24  # elements. A batch may be a view of a whole data set.
 

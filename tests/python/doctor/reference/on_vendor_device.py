@@ -56,7 +56,7 @@ def a_healthy_device_is_ok_and_every_operator_is_verified():
     assert report.ok, str(report)
     assert not report.findings, str(report)
     assert vendor_device.called == set(VENDORS_OPERATORS.split())
-    assert not [line for line in report.unchecked if line.startswith("aten.")], str(report)
+    assert not report.unchecked, str(report)
 
 
 def a_fault_is_named(make_model, name, change):
