@@ -14,7 +14,9 @@ def capped(z: Array, softcap: float) -> tuple[Array, Array]:
     return softcap * np.tanh(z / softcap), 1 / np.cosh(np.clip(z / softcap, -300, 300)) ** 2
 
 
-def _logsumexp(z: Array) -> Array:
+def _logsumexp(z: Array, given: Array) -> Array:
+    if given is not None:
+        return given[:, None]
     top = z.max(1, keepdims=True)
     return top + np.log(np.exp(z - top).sum(1, keepdims=True))
 
@@ -36,10 +38,18 @@ class Float64Target(NamedTuple):
 
 
 class Float64Rows:
-    """The statistics of logits `z`, [tokens, vocab], under their names in SoftStats."""
+    """The statistics of logits `z`, [tokens, vocab], under their names in SoftStats.
 
-    def __init__(self, z: Array, target: Float64Target) -> None:
-        self._target, self.logsumexp = target, _logsumexp(z)
+    If `z` holds only some entries, each token's logsumexp is given, and only the gradient holds.
+    """
+
+    def __init__(
+        self, z: Array, target: Float64Target, logsumexp: Array = None, of_teacher: Array = None
+    ) -> None:
+        self._target, self.logsumexp = target, _logsumexp(z, logsumexp)
+        self._log_t = target.teacher
+        if target.teacher is not None:
+            self._log_t = target.teacher - _logsumexp(target.teacher, of_teacher)
         self.log_p = z - self.logsumexp
         self._p = p = np.exp(self.log_p)
         self.entropy = -_times(p, self.log_p).sum(1)
@@ -59,7 +69,7 @@ class Float64Rows:
             return -_times(target.probabilities, log_s), -target.probabilities
         if target.teacher is None:
             return np.zeros_like(s), np.zeros_like(s)
-        log_t = target.teacher - _logsumexp(target.teacher)
+        log_t = self._log_t
         t, beta = np.exp(log_t), target.beta
         if target.kind == "kl":
             return _times(t, log_t - log_s), -t
@@ -69,12 +79,21 @@ class Float64Rows:
         own = (1 - beta) * _times(s, log_s - log_m)
         return own + beta * _times(t, log_t - log_m), own
 
-    def gradient(self, loss: Array, entropy: Array, logprobs: Array) -> Array:
-        """Of the sum of those statistics times these coefficients, with respect to `z`."""
+    @property
+    def likelier(self) -> Array:
+        """The student's probabilities, or the teacher's where those are larger."""
+        return self._p if self._log_t is None else np.maximum(self._p, np.exp(self._log_t))
+
+    def gradient(self, loss: Array, entropy: Array, logprobs: Array, total: Array = None) -> Array:
+        """Of the sum of those statistics times these coefficients, with respect to `z`.
+
+        For some entries alone, `total` is the sum over all of the gradient with respect to `log_p`.
+        """
         loss, entropy = np.reshape(loss, (-1, 1)), np.reshape(entropy, (-1, 1))
         of_log_p = loss * self._slope_of_loss - entropy * _times(self._p, self.log_p)
         if (ids := self._target.ids) is not None:
             rows = np.arange(len(ids))[:, None]
             np.add.at(of_log_p, (rows, np.maximum(ids, 0)), np.where(ids >= 0, logprobs, 0))
         of_logsumexp = 2 * self._target.z_loss * loss * self.logsumexp
-        return of_log_p + self._p * (of_logsumexp - of_log_p.sum(1, keepdims=True))
+        total = of_log_p.sum(1) if total is None else total
+        return of_log_p + self._p * (of_logsumexp - total[:, None])

@@ -7,7 +7,7 @@ import numpy as np
 
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.formulas import attention, elementwise
-from suregrad.doctor.reference.formulas.own import as_rounded
+from suregrad.doctor.reference.formulas.own_tokens import as_rounded
 from suregrad.doctor.reference.formulas.reductions import moments, softmax_parts
 from suregrad.doctor.reference.rules import RULES, Arguments, axes_for, rule
 from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes, product_work

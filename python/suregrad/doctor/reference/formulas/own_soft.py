@@ -1,6 +1,6 @@
-"""suregrad's operators for soft targets, in float64 and a block of whole rows at a time."""
+"""suregrad's operators for soft targets, in float64."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,15 @@ from suregrad.backends.planner import soft as planner
 from suregrad.backends.planner.schedule import IN_FORWARD
 from suregrad.backends.soft import SoftCoefficients
 from suregrad.doctor.host import Array
-from suregrad.doctor.reference.formulas.own import (
-    LiveTokens,
-    as_rounded,
-    by_position,
-    likeliest,
-    operator,
-    whole,
-)
-from suregrad.doctor.reference.rules import rule
-from suregrad.doctor.reference.sampling import Split
+from suregrad.doctor.reference.formulas import own_large as large
+from suregrad.doctor.reference.formulas.own import by_position, matrices
+from suregrad.doctor.reference.formulas.own_large import LargeCall, Outputs
+from suregrad.doctor.reference.formulas.own_soft_blocks import Block, Gradients, blocks, flat
+from suregrad.doctor.reference.formulas.own_soft_large import EveryToken
+from suregrad.doctor.reference.formulas.own_tokens import LiveTokens, likeliest
 from suregrad.doctor.reference.values import Value, precision
 from suregrad.losses import budgets
 from suregrad.losses.signatures import parse
-from suregrad.losses.soft.float64 import Float64Rows, Float64Target
 from suregrad.losses.soft.operator import call_of
 from suregrad.losses.soft.signatures import (
     SoftGradientOptions,
@@ -30,91 +25,64 @@ from suregrad.losses.soft.signatures import (
     SoftOptions,
     SoftOutputs,
     SoftTarget,
+    has_loss,
     teacher_of,
 )
 
-_BLOCK_ELEMENTS = 1 << 22
 _STATISTICS = "loss", "entropy", "mean_logit", "log_sum_squares", "logprobs"
 _BEFORE_GRADIENTS = SoftOutputs._fields.index("input_gradient")
 
 
-class _Block:
-    """Some live tokens. `labels` is 0 for them, and -1 for every other token."""
+class _Pass:
+    """Goes through a call's live tokens, or a sample of a large call's, and sums the gradients."""
 
-    def __init__(self, head: Any, target: Any, labels: Array, ids: Array | None) -> None:
-        self.tokens = tokens = LiveTokens(head, labels)
-        z, self.slope = self._logits(tokens)
-        exact = Float64Target(kind=target.kind, beta=target.beta, z_loss=target.z_loss)
-        if ids is not None:
-            exact = exact._replace(ids=ids[tokens.live])
-        elif target.top_k:
-            exact = exact._replace(ids=np.argsort(-z, 1)[:, : target.top_k])
-        elif (teacher := teacher_of(head, target)) is not None:
-            exact = exact._replace(teacher=self._logits(LiveTokens(teacher, labels))[0])
-        else:
-            given = target.probabilities.reshape(-1, head.vocab)[tokens.live].value
-            smoothed = (1 - target.label_smoothing) * given + target.label_smoothing / head.vocab
-            exact = exact._replace(probabilities=smoothed * tokens.class_weight)
-        self.z, self.rows = z, Float64Rows(z, exact)
+    def __init__(
+        self, head: Any, target: Any, labels: Array, ids: Array | None, sampled: LargeCall | None
+    ) -> None:
+        (self._head, self._target), self._ids = flat(head, target), ids
+        self.everyone = LiveTokens(self._head, labels)
+        self.large, self.at = None, np.flatnonzero(labels >= 0)
+        if sampled is not None and len(self.at):
+            self.large = EveryToken(sampled, self._head, self._target, labels)
+            self.at = self.large.student.at
+        self._is_sampled = sampled is not None
 
-    @staticmethod
-    def _logits(tokens: LiveTokens) -> tuple[Array, Array]:
-        tiles = [(z, np.broadcast_to(slope, z.shape)) for _, _, z, slope in tokens.tiles()]
-        return np.hstack([z for z, _ in tiles]), np.hstack([slope for _, slope in tiles])
-
-
-def _blocks(head: Any, target: Any, labels: Array, ids: Array | None) -> Iterator[_Block]:
-    positions, size = np.flatnonzero(labels >= 0), max(_BLOCK_ELEMENTS // head.vocab, 1)
-    for start in range(0, len(positions), size):
-        own = np.full(len(labels), -1)
-        own[positions[start : start + size]] = 0
-        yield _Block(head, target, own, ids)
-
-
-class _Gradients:
-    """Sums the blocks' gradients of the input, the weight, the bias and the probabilities."""
-
-    def __init__(self, everyone: LiveTokens, target: Any, needs: Sequence[bool]) -> None:
-        self._everyone, self._target, head = everyone, target, everyone.head
-        operands = zip((*head.operands, target.probabilities), needs, strict=True)
-        self._sums = [np.zeros(x.shape, np.float32) if needed else None for x, needed in operands]
-        self._term = 0.0
-
-    def add(self, block: _Block, given: Sequence[Any]) -> None:
-        tokens, head = block.tokens, block.tokens.head
-        own: Any = [0 if x is None else x[tokens.live] for x in given]
-        of_z = block.rows.gradient(*own) * block.slope
-        # A divergence's gradient is a difference, whose error is that of the probabilities.
-        size = max(np.abs(x).max(initial=0) for x in own) * np.abs(block.slope).max()
-        of_input, of_weight, of_bias, of_target = self._sums
-        of_rows = of_z
-        if head.linear_weight is not None:
-            weight = as_rounded(head.linear_weight, head.round_to)
-            size *= max(np.abs(weight).max(), np.abs(tokens.hidden).max(), 1)
-            of_rows = of_z @ weight
-        self._term = max(self._term, size)
-        if of_input is not None:
-            of_input.reshape(len(tokens.live), -1)[tokens.live] = of_rows
-        if of_weight is not None:
-            of_weight += of_z.T @ tokens.hidden
-        if of_bias is not None:
-            of_bias += of_z.sum(0)
-        if of_target is not None:
-            share = (self._target.label_smoothing - 1) * np.reshape(own[0], (-1, 1))
-            values = share * tokens.class_weight * block.rows.log_p
-            of_target.reshape(len(tokens.live), -1)[tokens.live] = values
-
-    def values(self) -> list[Any]:
-        term = self._term * precision().wide / precision().unit
-        return [None if x is None else self._everyone.with_tolerance(x, term) for x in self._sums]
+    def run(self, needs: Sequence[bool], given: Sequence[Any], visit: Any = None) -> list[Any]:
+        """Calls `visit(positions, block)`, and returns the gradients."""
+        everyone, sampled = self.everyone, self._is_sampled
+        if sampled and self.large is None:
+            return large.zero_gradients(needs)
+        own_needs = [needs[0], False, False, needs[3]] if sampled else needs
+        count = len(self.at if sampled else everyone.live)
+        gradients = Gradients(self._head, self._target, count, own_needs)
+        for part, block in blocks(self._head, self._target, self.at, self._ids):
+            at = self.at[part]
+            if visit:
+                visit(at, block)
+            if any(own_needs):
+                gradients.add(part if sampled else at, block, [large.taken(x, at) for x in given])
+        found = gradients.values(everyone)
+        if self.large is None:
+            return found
+        found = [x and large.Rows(self.at, x, ~everyone.live) for x in found]
+        if any(needs[1:3]):
+            found[1:3] = self.large.head_gradients(self._ids, given)
+        return [x if needed else None for x, needed in zip(found, needs, strict=True)]
 
 
-def _results_of_forward(given: Any) -> list[Split]:
+def _products(head: Any, target: Any) -> int:
+    return max(large.products_of(head), large.products_of(teacher_of(head, target)))
+
+
+def _outputs_of_forward(arguments: Sequence[Any]) -> Outputs:
     """The statistics, and the gradients if forward has computed them."""
-    call = call_of(*parse((SoftTarget, SoftOptions), given.args))
+    call = call_of(*parse((SoftTarget, SoftOptions), arguments))
     budget = budgets.asked(call.head) if call.request.compiled else budgets.usable(call.head)
-    has_gradients = planner.choose_schedule(call.job_from_shapes(budget)) == IN_FORWARD
-    return whole(given, len(SoftOutputs._fields) if has_gradients else _BEFORE_GRADIENTS)
+    products = _products(call.head, call.target)
+    if planner.choose_schedule(call.job_from_shapes(budget)) != IN_FORWARD:
+        return Outputs(_BEFORE_GRADIENTS, {}, products)
+    gradients = matrices(call.head, call.request.needs, _BEFORE_GRADIENTS)
+    return Outputs(len(SoftOutputs._fields), gradients, products)
 
 
 def _tokens(head: Any, target: Any, options: Any) -> tuple[Array | None, Array, Array]:
@@ -134,46 +102,58 @@ def _tokens(head: Any, target: Any, options: Any) -> tuple[Array | None, Array, 
     return ids, live, factor
 
 
-@rule("suregrad::soft", _results_of_forward, product="matmul", knows_wanted=True)
-def _forward(*arguments: Any, wanted: Collection[int]) -> dict[int, Any]:
+@large.loss_operator("soft", _outputs_of_forward)
+def _forward(arguments: Sequence[Any], outputs: int, sampled: LargeCall | None) -> dict[int, Any]:
     head, target, options = parse((SoftTarget, SoftOptions), arguments)
     ids, live, factor = _tokens(head, target, options)
-    count = len(live)
-    labels = live.astype(np.int64) - 1
-    everyone, has_gradients = LiveTokens(head, labels), len(wanted) > _BEFORE_GRADIENTS
-    gradients = _Gradients(everyone, target, options.needs if has_gradients else [False] * 4)
+    count, labels = len(live), live.astype(np.int64) - 1
     found = {name: np.zeros(count) for name in (*_STATISTICS, "logsumexp")}
     found["logprobs"] = np.zeros((count, target.top_k if ids is None else ids.shape[1]))
     best = np.full((count, max(target.top_k, 1)), -1.0)
-    for block in _blocks(head, target, labels, ids):
-        best[block.tokens.live] = likeliest([block.z], best.shape[1])
-        for name, values in found.items():
-            own = getattr(block.rows, name)
-            values[block.tokens.live] = own.reshape(len(own), *values.shape[1:])
-        if has_gradients:
-            gradients.add(block, [factor, None, None])
+    for values in (*found.values(), best):
+        values[live] = np.nan  # until the token has been worked out
 
+    def note(at: Array, block: Block) -> None:
+        best[at] = likeliest([block.z], best.shape[1])
+        for name, values in found.items():
+            values[at] = getattr(block.rows, name).reshape(len(at), *values.shape[1:])
+
+    work = _Pass(head, target, labels, ids, sampled)
+    needs = options.needs if outputs > _BEFORE_GRADIENTS else [False] * 4
+    gradients = work.run(needs, [factor, None, None], note)
     size = 1 + np.abs(found.pop("logsumexp"))
+    if work.large is not None:
+        student, exact = work.large.student, found["loss"][work.at]
+        size = np.where(np.isnan(size), np.median(size[work.at]), size)
+        losses = work.large.losses_of_the_backend() if has_loss(target) else np.zeros(live.sum())
+        found["loss"][live] = large.corrected(losses, student.sample, exact)
+
     sizes = {"loss": size * np.abs(factor), "logprobs": size[:, None]}
     found["loss"] *= factor
     if options.reduction != "none":
         found["loss"], sizes["loss"] = found["loss"].sum(), sizes["loss"].sum()
-    results = {name: everyone.statistic(x, sizes.get(name, size)) for name, x in found.items()}
+    statistic = work.everyone.statistic
+    results = {name: statistic(x, sizes.get(name, size)) for name, x in found.items()}
     results["ids"] = Value(best[:, : target.top_k] if ids is None else ids)
     results |= {"argmax": Value(best[:, 0]), "labels": Value(labels)}
-    results["factor"] = everyone.statistic(factor, precision().tiny)
-    results.update(zip(SoftGradientOutputs._fields[:3], gradients.values(), strict=False))
+    results["factor"] = statistic(factor, precision().tiny)
+    results.update(zip(SoftGradientOutputs._fields[:3], gradients, strict=False))
     return by_position(SoftOutputs, **results)
 
 
-@operator("soft_gradients")
-def _backward(*arguments: Any) -> list[Any]:
+def _outputs_of_backward(arguments: Sequence[Any]) -> Outputs:
+    head, target, options = parse((SoftTarget, SoftGradientOptions), arguments)
+    gradients = matrices(head, options.needs, 0)
+    if options.needs[3]:
+        gradients[3] = target.probabilities
+    return Outputs(len(SoftGradientOutputs._fields), gradients, _products(head, target))
+
+
+@large.loss_operator("soft_gradients", _outputs_of_backward)
+def _backward(arguments: Sequence[Any], _: int, sampled: LargeCall | None) -> dict[int, Any]:
     head, target, options = parse((SoftTarget, SoftGradientOptions), arguments)
     labels, ids = options.labels.value, target.ids
     ids = None if ids is None else ids.value.reshape(len(labels), ids.shape[-1])
     coefficients = (getattr(options, name) for name in SoftCoefficients._fields)
     given = [x if x is None else x.value for x in coefficients]
-    gradients = _Gradients(LiveTokens(head, labels), target, options.needs)
-    for block in _blocks(head, target, labels, ids):
-        gradients.add(block, given)
-    return gradients.values()
+    return dict(enumerate(_Pass(head, target, labels, ids, sampled).run(options.needs, given)))
