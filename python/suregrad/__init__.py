@@ -22,6 +22,7 @@ from suregrad.doctor.report import (
     TrainingError,
     TrainingWarning,
 )
+from suregrad.doctor.tools import loss_judge as _loss_judge  # noqa: F401 (it appoints itself)
 from suregrad.doctor.tools.check_sharding import check_sharding
 from suregrad.fusion.fuse import fuse, unfuse
 from suregrad.fusion.report import FusionReport, fusion_report

@@ -68,6 +68,10 @@ def accumulates_16_bits(device: torch.device, dtype: torch.dtype) -> bool:
     return _gives_float32(device, dtype, accumulates=True)
 
 
+def forget() -> None:
+    _gives_float32.cache_clear()
+
+
 @functools.cache
 def _gives_float32(device: torch.device, dtype: torch.dtype, accumulates: bool) -> bool:
     """Tries a product whose exact result does not fit 16 bits."""

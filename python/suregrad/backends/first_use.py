@@ -15,7 +15,7 @@ import torch
 from suregrad import backends
 from suregrad._core import memory
 from suregrad._core.errors import BackendError
-from suregrad.backends import devices
+from suregrad.backends import audit, devices
 
 _TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -32,9 +32,11 @@ _checking = threading.local()
 
 
 def forget() -> None:
-    """Makes every backend take the check again."""
+    """Drops every verdict on a device, as is due when one of its kernels has been replaced."""
     for remembered in (_passed, _without_gpu, _warned):
         remembered.clear()
+    audit.forget()
+    devices.forget()
 
 
 def _pattern(count: int, step: int) -> list[float]:
@@ -85,6 +87,22 @@ def _check(
             )
 
 
+def _check_and_explain(device: torch.device, check: Callable[[], None]) -> None:
+    """The check is quick without an audit. If it fails, one names the operation that is wrong."""
+    try:
+        with audit.suspended():
+            check()
+    except Exception as failure:  # after a wrong index or dtype, anything may raise
+        if memory.is_out_of_memory(failure):
+            raise
+        cause = audit.first_fault(device, check)
+        if cause is None:
+            raise
+        if isinstance(failure, BackendError):
+            cause.args = (f"{failure} {cause}",)
+        raise cause from None
+
+
 def ensure(
     backend: str,
     device: torch.device,
@@ -100,7 +118,7 @@ def ensure(
     backends.warn_if_degraded(backend, device)
     _checking.now = True
     try:
-        _check(backend, device, dtype, round_to, questions)
+        _check_and_explain(device, lambda: _check(backend, device, dtype, round_to, questions))
     finally:
         _checking.now = False
     _passed.add(key)

@@ -7,13 +7,30 @@ import torch
 from torch import Tensor
 
 from suregrad._core import memory
+from suregrad._core.errors import BackendError
 from suregrad.backends import library
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Coefficients, Gradients, Head, Problem, Stats, Wanted
 from suregrad.backends.interrupt import interruptible
 
 
 def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def doubles(tensor: Tensor | None) -> int | None:
+    """For an array that C takes as float64. It would read past the end of a narrower one."""
+    if tensor is not None and tensor.dtype != torch.float64:
+        raise BackendError(
+            f"One of torch's operations gave {tensor.dtype} where float64 was due. Run "
+            "`suregrad selftest` to find it."
+        )
+    return pointer(tensor)
+
+
+@audited
+def _multiply(gradient: Tensor, factor: Tensor) -> None:
+    gradient.mul_(factor)
 
 
 class CProblem:
@@ -54,7 +71,7 @@ def _new_stats(problem: Problem, wanted: Wanted) -> tuple[Stats, library.TokenSt
 
 
 def _coefficients(coefficients: Coefficients) -> library.Coefficients:
-    return library.Coefficients(*map(pointer, coefficients))
+    return library.Coefficients(*map(doubles, coefficients))
 
 
 def call_with_workspace(function: str, context: library.Context, *arguments: Any) -> None:
@@ -78,7 +95,7 @@ class CBackend:
 
     def scale_gradient(self, gradient: Tensor, factor: Tensor) -> None:
         if factor.item() != 1:
-            gradient.mul_(factor)
+            _multiply(gradient, factor)
 
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
         stats, arrays = _new_stats(problem, wanted)

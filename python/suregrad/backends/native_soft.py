@@ -6,7 +6,7 @@ from torch import Tensor
 
 from suregrad._core import memory
 from suregrad.backends import library
-from suregrad.backends.native import CProblem, call_with_workspace, pointer
+from suregrad.backends.native import CProblem, call_with_workspace, doubles, pointer
 from suregrad.backends.soft import KINDS, SoftCoefficients, SoftGradients, SoftProblem, SoftStats
 
 
@@ -19,7 +19,7 @@ def _stats(stats: SoftStats) -> library.SoftStats:
 
 
 def _gradients(given: SoftCoefficients, out: SoftGradients) -> tuple[Any, Any]:
-    coefficients = library.SoftCoefficients(*map(pointer, given))
+    coefficients = library.SoftCoefficients(*map(doubles, given))
     return coefficients, library.Gradients(*map(library.view, out))
 
 

@@ -15,6 +15,7 @@ from suregrad._core.argument_checks import (
     is_number,
     number,
 )
+from suregrad.backends.audit import audited
 from suregrad.backends.library import MAX_DIMS
 
 _FLOAT32_MAX = 3.4028234e38
@@ -189,7 +190,9 @@ def divisor_tensor(divisor: Any, reduction: str) -> Tensor | None:
         )
     if not is_number(divisor):
         raise ValueError(f"divisor is {divisor!r}, but must be a number or a 0-d tensor.")
-    return torch.ones((), dtype=torch.float64, device="cpu").mul(divisor)
+    if torch.compiler.is_compiling():
+        return torch.ones((), dtype=torch.float64, device="cpu").mul(divisor)
+    return torch.tensor(divisor, dtype=torch.float64, device="cpu")
 
 
 def label_smoothing(value: Any) -> float:
@@ -226,7 +229,12 @@ def scales(value: Any, hidden: Tensor, name: str = "logit_scale") -> tuple[Tenso
             f"position, {shape}. For one value a sequence, pass {name}[:, None]."
         )
     dtype = torch.promote_types(hidden.dtype, torch.float32)
-    return value.detach().to(hidden.device, dtype).expand(shape).reshape(-1).contiguous(), 1.0
+    return _flat(value.detach(), hidden.device, dtype, shape), 1.0
+
+
+@audited
+def _flat(value: Tensor, device: torch.device, dtype: torch.dtype, shape: Any) -> Tensor:
+    return value.to(device, dtype).expand(shape).reshape(-1).contiguous()
 
 
 def softcap(value: Any, name: str = "softcap") -> float:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from suregrad._core import argument_checks, torch_private
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.backends.portable import matmul
 from suregrad.losses.chunk_sums import GradientSums, is_dense, wide
 
@@ -107,6 +108,7 @@ def _product_dtype(hidden: Tensor, weights: Weights, cast: bool) -> torch.dtype 
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
+@audited
 def product(hidden: Tensor, weights: Weights, anchor: Tensor | None, cast: bool) -> Tensor | None:
     """F.linear, or None for operands that are left to torch, with its own result or error.
 

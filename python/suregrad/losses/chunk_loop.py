@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from suregrad._core import heap, saving, torch_private
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.distributed import fsdp
 from suregrad.losses import checks, chunk_graph, chunk_state, chunk_sums
 from suregrad.losses.chunk_reads import Chunk, DirectChunk
@@ -76,6 +77,26 @@ def chunks_within(
     return even_slices(0, tokens, -(-tokens // (budget // least)))
 
 
+@audited
+def _converted(total: Tensor, dtype: torch.dtype) -> Tensor:
+    return total.to(dtype)
+
+
+@audited
+def _zero(device: torch.device) -> Tensor:
+    return torch.zeros((), device=device)
+
+
+@audited
+def _ones_like(total: Tensor) -> Tensor:
+    return torch.ones_like(total)
+
+
+@audited
+def _scaled(upstream: Tensor, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    return [x if x is None else x.mul_(upstream.to(x.device)) for x in gradients]
+
+
 class _Collected:
     """The chunks' results, joined along the tokens or summed."""
 
@@ -84,6 +105,7 @@ class _Collected:
         self._values: list[Tensor] = []
         self._dtype = torch.float32
 
+    @audited
     def add(self, tokens: slice, parts: Sequence[Tensor]) -> None:
         if self._summed:
             (part,) = parts
@@ -98,7 +120,7 @@ class _Collected:
             whole[tokens] = part
 
     def results(self) -> Results:
-        return (self._values[0].to(self._dtype),) if self._summed else tuple(self._values)
+        return (_converted(self._values[0], self._dtype),) if self._summed else tuple(self._values)
 
 
 class _Loop:
@@ -132,8 +154,7 @@ class _Loop:
 
     def new_sums(self, adopts: bool = False) -> tuple[GradientSums, Tensor]:
         """Empty sums, and the anchor for the chunks that add to them."""
-        anchor = torch.zeros((), device=self.device, requires_grad=True)
-        return GradientSums(self.trained, adopts), anchor
+        return GradientSums(self.trained, adopts), _zero(self.device).requires_grad_()
 
     def check_unchanged(self) -> None:
         for tensor, version in self.versions:
@@ -188,7 +209,7 @@ class _Loop:
                     return None
                 waits = chunk.waits_for_upstream or torch.float16 in saved.dtypes
                 if early := early and not waits and is_dense(results[0]):
-                    self.differentiate(results, [torch.ones_like(results[0])], [anchor])
+                    self.differentiate(results, [_ones_like(results[0])], [anchor])
             self.is_linear &= graph.is_linear
             differentiable.update(n for n, x in enumerate(results) if x.requires_grad)
             collected.add(tokens, [x.detach() for x in results])
@@ -206,7 +227,7 @@ class _Loop:
             return None
         if not self.is_linear and (devices.is_capturing(upstream.device) or upstream != 1):
             return None
-        return [x if x is None else x.mul_(upstream.to(x.device)) for x in early.take()]
+        return _scaled(upstream, early.take())
 
     def backward(self, upstream: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         self.check_unchanged()
@@ -259,6 +280,7 @@ class _Loop:
             self.random.restore()
             yield
 
+    @audited
     def joined(self, parts: list[Results]) -> Results:
         """For chunks that stay in autograd's graph."""
         if not self.summed:

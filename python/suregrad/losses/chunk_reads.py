@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from suregrad.backends.audit import audited
 from suregrad.losses import chunk_linear
 from suregrad.losses.chunk_sums import GradientSums, is_dense
 
@@ -40,6 +41,7 @@ class _Read(torch.autograd.Function):
         return None, None
 
 
+@audited
 def _copy_of_rows(tensor: Tensor, positions: Positions) -> Tensor:
     """A copy, so that a head which works in place leaves the rows as backward needs them."""
     return tensor[positions].clone() if isinstance(positions, slice) else tensor[positions]
@@ -67,6 +69,7 @@ class Chunk:
     def _trains(self, tensor: Tensor | None) -> bool:
         return self._sums is not None and tensor in self._sums and torch.is_grad_enabled()
 
+    @audited
     def _read(self, tensor: Tensor, positions: Positions | None) -> Tensor:
         return _Read.apply(self._anchor, (self._sums, tensor, positions))  # type: ignore[no-any-return]
 

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from suregrad._core import torch_private
 from suregrad._core.patching import patched
+from suregrad.backends.audit import audited
 from suregrad.distributed import world
 from suregrad.losses import chunk_loop, peft_heads, quantised
 from suregrad.losses.chunk_loop import Chunk
@@ -20,8 +21,14 @@ from suregrad.losses.heads import OutputModule
 _LARGE_VOCAB = 1 << 18  # the guess for a head that shows no weights
 
 
-def rows_of_tokens(chunk: Chunk, tensor: Tensor, leading: int, positions: Tensor) -> Tensor:
+@audited
+def rows_of_tokens(
+    chunk: Chunk, tensor: Tensor, leading: int, positions: Tensor | slice, shift: int = 0
+) -> Tensor:
     """Indexes the first `leading` dimensions as one. Flattening them might copy the tensor."""
+    if isinstance(positions, slice):
+        positions = torch.arange(positions.start, positions.stop, device=tensor.device)
+    positions = positions + shift if shift else positions
     places: list[Tensor] = []
     for size in reversed(tensor.shape[:leading]):
         places.insert(0, positions % max(size, 1))
@@ -29,6 +36,7 @@ def rows_of_tokens(chunk: Chunk, tensor: Tensor, leading: int, positions: Tensor
     return chunk.rows(tensor, places[0] if leading == 1 else tuple(places))
 
 
+@audited
 def checked_sum(loss: Any) -> Tensor:
     """What a user's loss gave for one chunk, in at least float32."""
     if not isinstance(loss, Tensor) or loss.ndim:
@@ -36,6 +44,7 @@ def checked_sum(loss: Any) -> Tensor:
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 
 
+@audited
 def _flat_tokens(hidden: Tensor, feature_dims: int) -> Tensor:
     if hidden.ndim == 0:
         raise TypeError("hidden must be a tensor of shape [..., D].")
@@ -99,12 +108,7 @@ class ChunkedHead:
         if not is_dense(target) or not leading:  # such as a teacher's deferred logits
             flat = target.reshape(leading.numel(), *target.shape[len(leading) :])
             return lambda chunk: flat[chunk.tokens]
-
-        def read(chunk: Chunk) -> Tensor:
-            positions = torch.arange(chunk.tokens.start, chunk.tokens.stop, device=target.device)
-            return rows_of_tokens(chunk, target, len(leading), positions)
-
-        return read
+        return lambda chunk: rows_of_tokens(chunk, target, len(leading), chunk.tokens)
 
     def __call__(self, positions: Tensor | slice, chunk: Chunk) -> Any:
         hidden = chunk.rows(self.rows, positions)

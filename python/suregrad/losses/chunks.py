@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from suregrad.backends.audit import audited
 from suregrad.backends.portable.rows import live_positions
 from suregrad.distributed import world
 from suregrad.losses import arguments, checks, chunk_loop
@@ -23,6 +24,7 @@ _BYTES_PER_PROBABILITY = 8
 LogitsOf = Callable[[Tensor, Chunk], Tensor]
 
 
+@audited
 def _rows_to_score(tokens: CheckedLabels) -> tuple[Tensor, Tensor]:
     """The flat positions of the tokens that get a loss, and of the rows that the head is given."""
     if tokens.live is not None:
@@ -38,9 +40,25 @@ def _rows_to_score(tokens: CheckedLabels) -> tuple[Tensor, Tensor]:
     return positions, torch.where(live, positions, (positions * live).amax())
 
 
+@audited
+def _picked(values: Tensor, positions: Tensor) -> Tensor:
+    return values[positions]
+
+
+@audited
+def _weighted(losses: Tensor, factor: Tensor, summed: bool) -> Tensor:
+    return ordered_sum(losses * factor) if summed else losses * factor
+
+
+@audited
+def _spread(losses: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
+    return losses.new_zeros(shape.numel()).index_copy(0, positions, losses).view(shape)
+
+
 class _Scoring:
     """The checked arguments of one loss. `vocab` is None if only the first logits will show it."""
 
+    @audited
     def __init__(
         self, like: Tensor, vocab: int | None, target: Tensor, options: dict[str, Any]
     ) -> None:
@@ -93,25 +111,21 @@ class _Scoring:
 
         def score(chunk: Chunk) -> tuple[Tensor]:
             scored, rows = self.positions[chunk.tokens], self.rows[chunk.tokens]
-            logits, own = logits_of(rows, chunk), self.tokens.labels[scored]
+            logits, own = logits_of(rows, chunk), _picked(self.tokens.labels, scored)
             if (given := self.probabilities) is not None:
-                own = rows_of_tokens(chunk, given, given.ndim - 1, rows + self.shift)
+                own = rows_of_tokens(chunk, given, given.ndim - 1, rows, self.shift)
             losses = score_logits(
                 logits,
                 own,
                 live=None if self.tokens.live is None else len(own),
-                logit_scale=self.scale if token_scale is None else token_scale[rows],
+                logit_scale=self.scale if token_scale is None else _picked(token_scale, rows),
                 **self.options,
             )
-            losses = losses * self.tokens.factor[scored]
-            return (ordered_sum(losses) if summed else losses,)
+            return (_weighted(losses, _picked(self.tokens.factor, scored), summed),)
 
         read = [*inputs, self.probabilities, self.options["weight"], token_scale]
         (losses,) = chunk_loop.run(score, slices, read, summed=summed, owners=owners)
-        if summed:
-            return losses
-        spread = losses.new_zeros(self.target.numel()).index_copy(0, self.positions, losses)
-        return spread.view(self.target.shape)
+        return losses if summed else _spread(losses, self.positions, self.target.shape)
 
 
 def cross_entropy_by_chunks(

@@ -10,6 +10,7 @@ from torch import distributed as dist
 
 from suregrad._core import argument_checks
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.distributed import world
 from suregrad.losses import checks
 from suregrad.losses.labels import (
@@ -142,6 +143,7 @@ def _raise_fault(error: Exception | None, batches: list[_Batch], groups: list[An
     raise error or elsewhere or AssertionError("A fault was counted, but not found.")
 
 
+@audited
 def global_divisor(
     targets: Sequence[Tensor] | Tensor,
     *,

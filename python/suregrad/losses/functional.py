@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Head, Wanted
 from suregrad.distributed import world
 from suregrad.losses import (
@@ -160,7 +161,7 @@ def linear_cross_entropy(
 
     Raises:
         IndexError: A label is outside the vocabulary.
-        BackendError: The backend cannot run, or failed its first-use check.
+        BackendError: The backend cannot run, or one of its operations gave a wrong result.
     """
     options: dict[str, Any] = {
         "weight": weight,
@@ -243,6 +244,7 @@ def score_logits(
     return _loss(head, target, live=live, **options)
 
 
+@audited
 def _stats_of_logits(logits: Tensor, target: Tensor, options: dict[str, Any]) -> TokenStats:
     if isinstance(logits, DeferredLogits):
         return logits.token_stats(target, options)  # type: ignore[no-any-return]

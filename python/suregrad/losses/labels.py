@@ -16,6 +16,7 @@ from torch import Tensor
 from suregrad._core import storage, torch_private
 from suregrad._core.errors import NoLabelsWarning
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.distributed import world
 from suregrad.losses.transfers import to_host
 
@@ -79,7 +80,7 @@ class LargestLabel(NamedTuple):
 def ordered_sum(values: Tensor) -> Tensor:
     """A sum of a flat tensor. In float64 on the CPU, its order does not depend on the threads."""
     if values.dtype == torch.float64 and values.device.type == "cpu" and values.numel() > 0:
-        return values.cumsum(0)[-1].clone()
+        return values[:, None].cumsum(0)[-1, 0].clone()
     return values.sum()
 
 
@@ -137,6 +138,7 @@ def _warn_no_labels(reason: str) -> None:
     )
 
 
+@audited
 def divided(total: Tensor, divisor: Tensor) -> Tensor:
     """`total / divisor`, or 0 for a divisor of 0, like a mean over no token."""
     if devices.is_capturing(divisor.device):

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Coefficients, Head, Stats, Wanted
 from suregrad.backends.planner import job as jobs
 from suregrad.losses import operators, passes, usage
@@ -87,6 +88,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.computed_in_forward = [not operators.is_absent(x) for x in LossOutputs(*output).gradients]
 
 
+@audited
+def _times_upstream(
+    upstream: Tensor, labels: Tensor, factor: Tensor, label_factor: Tensor, *options: Any
+) -> Coefficients:
+    per_token = operators.per_token(upstream, labels)
+    return coefficients_of(factor * per_token, label_factor * per_token, *options)
+
+
 def _backward(ctx: Any, upstream: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
         return operators.for_every_input(ctx)
@@ -95,9 +104,8 @@ def _backward(ctx: Any, upstream: Tensor | None, *unused: None) -> tuple[Tensor 
     if operators.can_scale_forward_gradients(ctx):
         gradients = operators.scale_forward_gradients(ctx, head, forward, upstream)
     else:
-        per_token = operators.per_token(upstream, forward.labels)
-        factors = forward.factor * per_token, forward.label_factor * per_token
-        coefficients = coefficients_of(*factors, head.vocab, *ctx.loss_options)
+        tokens = forward.labels, forward.factor, forward.label_factor
+        coefficients = _times_upstream(upstream, *tokens, head.vocab, *ctx.loss_options)
         gradients = operators.compute_gradients(head, needs, forward, coefficients)
     return operators.for_every_input(ctx, gradients)
 

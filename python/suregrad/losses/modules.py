@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from suregrad._core import torch_private
+from suregrad.backends.audit import audited
 from suregrad.distributed import world
 from suregrad.losses import checks, chunks, dtensors
 from suregrad.losses.chunk_loop import Chunk
@@ -160,6 +161,11 @@ def _declared_reduction(loss_fn: Any) -> Any:
     return reduction
 
 
+@audited
+def _times(loss: Tensor, factor: Tensor) -> Tensor:
+    return loss * factor.to(loss.dtype)
+
+
 class ChunkedLoss(nn.Module):
     """Any head and any loss, with one chunk of the head's output alive at a time.
 
@@ -200,7 +206,7 @@ class ChunkedLoss(nn.Module):
         with world.raising_together(head.meshes):
             target_of, given = head.reader("target", target), checks.divisor_tensor(divisor, "mean")
         # Each chunk is divided, so that the gradients computed in forward are the final ones.
-        one = torch.ones((), dtype=torch.float64, device="cpu")
+        one = torch.tensor(1.0, dtype=torch.float64, device="cpu")
         factor = one if given is None else divided(one, given)
 
         def loss_of(chunk_output: Any, chunk: Chunk) -> Tensor:
@@ -210,6 +216,6 @@ class ChunkedLoss(nn.Module):
                 with ThroughChunk(chunk, len(own)):
                     loss = self.loss_fn(chunk_output, own)
                 loss = checked_sum(loss)
-            return loss * factor.to(loss.dtype)
+            return _times(loss, factor)
 
         return head.summed_loss(loss_of, self.num_chunks, self.loss_fn)

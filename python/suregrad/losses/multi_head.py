@@ -8,6 +8,7 @@ from torch import Tensor
 
 from suregrad._core import argument_checks, torch_private
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.losses import arguments, checks
 from suregrad.losses.labels import LabelScan
 
@@ -30,6 +31,7 @@ def _check_shapes(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | No
 
 
 @torch_private.graph_break
+@audited
 def cross_entropy(
     score: Callable[..., Tensor],
     input: Tensor,

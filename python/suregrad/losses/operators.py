@@ -8,6 +8,7 @@ from torch import Tensor
 
 from suregrad import backends
 from suregrad._core import argument_checks, custom_ops, saving, torch_private
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Coefficients, Gradients, Head
 from suregrad.losses import passes
 from suregrad.losses.signatures import GradientOptions, GradientOutputs, parse, records_of
@@ -36,7 +37,8 @@ def define(
         return call
 
     schema, outputs = custom_ops.schema_of(*records_of(options_type)), outputs_type._fields
-    return custom_ops.register(name, schema, outputs, run=flat(run), fake=flat(fake), **autograd)
+    kernel = flat(audited(run))
+    return custom_ops.register(name, schema, outputs, run=kernel, fake=flat(fake), **autograd)
 
 
 def is_absent(output: Tensor) -> bool:
@@ -89,14 +91,26 @@ def scale_forward_gradients(
     ctx: Any, head: Head, forward: Any, upstream: Tensor
 ) -> list[Tensor | None]:
     """Multiplies the gradients among an operator's outputs in float32, and only then rounds."""
-    needs, labels = ctx.computed_in_forward, forward.labels
+    needs = ctx.computed_in_forward
     in_place = torch_private.is_plain(upstream) and torch_private.is_plain(forward.input_gradient)
     if in_place:
         ctx.computed_in_forward = None  # the buffers are used up, so a second backward recomputes
+    computed = forward.input_gradient, forward.weight_gradient, forward.bias_gradient
+    return _scaled(head, needs, computed, forward.labels, upstream, in_place)
+
+
+@audited
+def _scaled(
+    head: Head,
+    needs: Sequence[bool],
+    computed: Sequence[Tensor],
+    labels: Tensor,
+    upstream: Tensor,
+    in_place: bool,
+) -> list[Tensor | None]:
     # Without a live token the gradients are zeros, even if the caller divided the loss by 0.
     for_head = upstream.masked_fill((labels < 0).all(), 0)
     scales = (per_token(upstream, labels).view(*head.input.shape[:-1], 1), for_head, for_head)
-    computed = forward.input_gradient, forward.weight_gradient, forward.bias_gradient
     gradients: list[Tensor | None] = []
     for needed, operand, gradient, scale in zip(
         needs, head.operands, computed, scales, strict=True

@@ -10,6 +10,7 @@ from suregrad import backends
 from suregrad._core import memory, saving, storage, torch_private
 from suregrad._core.argument_checks import check_limit
 from suregrad.backends import devices, first_use, planner
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Coefficients, Gradients, Head, Problem, Stats, Wanted
 from suregrad.backends.planner import Job, Plan, Tiling
 from suregrad.backends.planner import job as jobs
@@ -187,6 +188,7 @@ def read_labels(
     return tokens, job._replace(live=tokens.live, has_offset=bool(answers.get("has_offset", True)))
 
 
+@audited
 def forward(
     head: Head,
     request: Request,
@@ -254,8 +256,21 @@ def backward(
     head: Head, needs: Sequence[bool], state: State, coefficients: Coefficients
 ) -> Gradients:
     """Without saved state, as after gradients that forward computed, it runs forward again."""
-    backend, saved_plan = backends.BACKENDS[head.backend], SavedPlan.unpacked(state.saved_plan)
+    saved_plan = SavedPlan.unpacked(state.saved_plan)
     saving.check_unchanged(tensors_of(head), saved_plan.fingerprints)
+    # Fingerprints differ from call to call, so they are kept out of the audit's kind.
+    return _backward(head, needs, state, coefficients, saved_plan._replace(fingerprints=()))
+
+
+@audited
+def _backward(
+    head: Head,
+    needs: Sequence[bool],
+    state: State,
+    coefficients: Coefficients,
+    saved_plan: SavedPlan,
+) -> Gradients:
+    backend = backends.BACKENDS[head.backend]
     wanted = Wanted(coefficients.smooth is not None, coefficients.entropy is not None)
     upstream = jobs.KNOWN if state.saved is None else jobs.PER_STATISTIC
     needs_logits = jobs.ALWAYS if any(wanted) else jobs.NEVER

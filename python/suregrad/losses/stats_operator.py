@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Coefficients, Head, Wanted
 from suregrad.backends.planner import job as jobs
 from suregrad.losses import operators, passes, usage
@@ -74,6 +75,15 @@ def _backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
         return _gradients(ctx, StatsOutputs(*upstreams))
 
 
+@audited
+def _coefficients(factor: Tensor, upstreams: list[Tensor | None]) -> Coefficients:
+    logprob, entropy, logsumexp, smooth = (
+        x if x is None else x.reshape(-1) * factor for x in upstreams
+    )
+    nll = None if logprob is None else -logprob
+    return Coefficients(nll=nll, smooth=smooth, logsumexp=logsumexp, entropy=entropy)
+
+
 def _gradients(ctx: Any, upstream: StatsOutputs) -> tuple[Tensor | None, ...]:
     given: list[Tensor | None] = [
         upstream.logprob,
@@ -84,11 +94,7 @@ def _gradients(ctx: Any, upstream: StatsOutputs) -> tuple[Tensor | None, ...]:
     if all(each is None for each in given):
         return operators.for_every_input(ctx)
     head, forward = operators.restore(ctx, StatsOutputs, given)
-    logprob, entropy, logsumexp, smooth = (
-        x if x is None else x.reshape(-1) * forward.factor for x in given
-    )
-    nll = None if logprob is None else -logprob
-    coefficients = Coefficients(nll=nll, smooth=smooth, logsumexp=logsumexp, entropy=entropy)
+    coefficients = _coefficients(forward.factor, given)
     needs = operators.needs_in_backward(ctx)
     return operators.for_every_input(
         ctx, operators.compute_gradients(head, needs, forward, coefficients)

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from suregrad._core import torch_private
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Head, Stats, Wanted
 from suregrad.distributed import world
 from suregrad.losses import arguments, checks, loss_operator, stats_operator
@@ -195,6 +196,7 @@ def _joined_stats(
     return Stats(nll, peaks[0] + log_total, smooth, entropy, argmax)
 
 
+@audited
 def cross_entropy(
     hidden: Tensor,
     shard: Shard,
@@ -240,6 +242,7 @@ def cross_entropy(
     return losses.view(target.shape) if reduction == "none" else ordered_sum(losses)
 
 
+@audited
 def token_stats(
     hidden: Tensor,
     shard: Shard,

@@ -47,6 +47,7 @@ def forward_transfers_once_and_backward_never():
         lambda: suregrad.cross_entropy(logits, target, reduction="none").sum(),
         lambda: suregrad.token_stats(input, trained, target).entropy.sum(),
     ):
+        loss().backward()  # the first call of a kind is audited, which reads its tensors
         imitated_device.transfers.clear()
         imitated_device.operations.clear()
         result = loss()

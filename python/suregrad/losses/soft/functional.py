@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from suregrad._core import argument_checks
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Head
 from suregrad.backends.soft import KINDS
 from suregrad.distributed import world
@@ -132,6 +133,7 @@ def top_logprobs(
     return TopLogprobs(found.logprobs.view(shape), found.ids.view(shape))
 
 
+@audited
 def cross_entropy_of_probabilities(
     head: Head,
     probabilities: Tensor,

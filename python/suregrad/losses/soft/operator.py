@@ -12,6 +12,7 @@ from torch import Tensor
 
 from suregrad._core import argument_checks, custom_ops, storage
 from suregrad.backends import first_use
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Head
 from suregrad.backends.planner import job as jobs
 from suregrad.backends.soft import SoftCoefficients
@@ -129,6 +130,15 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.computed_in_forward = [not operators.is_absent(x) for x in outputs[-3:]]
 
 
+@audited
+def _coefficients(labels: Tensor, factor: Tensor, *upstreams: Tensor | None) -> SoftCoefficients:
+    *of_token, logprobs = upstreams
+    loss, entropy = (x if x is None else operators.per_token(x, labels) * factor for x in of_token)
+    if logprobs is not None:
+        logprobs = logprobs.reshape(len(factor), logprobs.shape[-1]) * factor[:, None]
+    return SoftCoefficients(loss, entropy, logprobs)
+
+
 def _backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
     upstream = SoftOutputs(*upstreams)
     given: Sequence[Tensor | None] = upstream.loss, upstream.entropy, upstream.logprobs
@@ -140,18 +150,8 @@ def _backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
     if operators.can_scale_forward_gradients(ctx) and any(needs):
         gradients = operators.scale_forward_gradients(ctx, head, forward, upstream.loss)
         return operators.for_every_input(ctx, gradients)
-
-    def coefficient(of: Tensor | None) -> Tensor | None:
-        return None if of is None else operators.per_token(of, forward.labels) * forward.factor
-
-    if has_loss(target):
-        coefficients = SoftCoefficients(loss=coefficient(upstream.loss))
-    else:
-        logprobs: Tensor | None = upstream.logprobs
-        if logprobs is not None:
-            logprobs = logprobs.reshape(len(forward.factor), logprobs.shape[-1])
-            logprobs = logprobs * forward.factor[:, None]
-        coefficients = SoftCoefficients(entropy=coefficient(upstream.entropy), logprobs=logprobs)
+    differentiable = (given[0], None, None) if has_loss(target) else (None, *given[1:])
+    coefficients = _coefficients(forward.labels, forward.factor, *differentiable)
     needs.append(bool(ctx.needs_input_grad[_PROBABILITIES]))
     state = forward.labels, forward.saved_plan, forward.saved
     found = _GRADIENTS(*head, *target, *SoftGradientOptions(needs, *state, *coefficients))

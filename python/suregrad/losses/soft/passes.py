@@ -9,6 +9,7 @@ from torch import Tensor
 from suregrad import backends
 from suregrad._core import memory, saving
 from suregrad.backends import devices
+from suregrad.backends.audit import audited
 from suregrad.backends.interface import Head
 from suregrad.backends.planner import job as jobs
 from suregrad.backends.planner import soft as planner
@@ -124,6 +125,7 @@ def new_stats(call: Call, labels: Tensor) -> SoftStats:
     return SoftStats.new(labels, passes.stats_dtype(call.head), count, call.target.top_k)
 
 
+@audited
 def forward(call: Call, labels: Tensor, facts: Facts, factor: Tensor) -> Forward:
     """`factor` is each token's share of the loss, for gradients that forward computes."""
     head, backend = call.head, backends.SOFT_BACKENDS[call.head.backend]
@@ -167,8 +169,16 @@ def fake_forward(call: Call) -> Forward:
 
 def backward(call: Call, state: passes.State, given: SoftCoefficients) -> SoftGradients:
     """Without saved state, as after gradients that forward computed, it runs forward again."""
-    backend, facts = backends.SOFT_BACKENDS[call.head.backend], Facts.unpacked(state.saved_plan)
+    facts = Facts.unpacked(state.saved_plan)
     saving.check_unchanged(call.tensors, facts.fingerprints)
+    return _backward(call, state, given, facts._replace(fingerprints=()))
+
+
+@audited
+def _backward(
+    call: Call, state: passes.State, given: SoftCoefficients, facts: Facts
+) -> SoftGradients:
+    backend = backends.SOFT_BACKENDS[call.head.backend]
 
     def attempt(budget: int) -> SoftGradients:
         job, saved = call.job(facts._replace(budget=budget)), state.saved
