@@ -24,6 +24,7 @@ from suregrad.doctor.report import (
 )
 from suregrad.doctor.tools import loss_judge as _loss_judge  # noqa: F401 (it appoints itself)
 from suregrad.doctor.tools.check_sharding import check_sharding
+from suregrad.doctor.tools.selftest import selftest
 from suregrad.fusion.fuse import fuse, unfuse
 from suregrad.fusion.report import FusionReport, fusion_report
 from suregrad.losses.divisor import global_divisor
@@ -68,6 +69,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_divergence",
     "preflight",
+    "selftest",
     "token_logprobs",
     "token_stats",
     "top_logprobs",

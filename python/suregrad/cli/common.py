@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from suregrad._core.text import first_line
+from suregrad.doctor.tools.selftest_devices import open_device
 
 
 def command(
@@ -37,12 +37,7 @@ def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 
 
 def usable_device(name: str) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"--device {name} cannot be used: {first_line(error)}") from None
-    return probe.device
+    return open_device(name, "--device")
 
 
 def processor_name(device: torch.device) -> str:

@@ -41,7 +41,7 @@ def add_commands(commands: Any) -> None:
 
     summary = "Check a device's training operations, forward and backward."
     add = command(commands, "selftest", summary, _selftest).add_argument
-    add("--device", default="cpu", help="default: cpu")
+    add("--device", default="cpu", help="such as cuda:1, mps, xpu or dml; default: cpu")
     add("--dtype", choices=selftest.DTYPES, help="default: all but float64")
     add("--save-to", type=Path, metavar="FOLDER", help=_SAVE_TO)
 
@@ -92,9 +92,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _selftest(options: argparse.Namespace) -> int:
-    names = [options.dtype] if options.dtype else [x for x in selftest.DTYPES if x != "float64"]
-    dtypes = [selftest.DTYPES[name] for name in names]
-    return _show(selftest.run(usable_device(options.device), dtypes, options.save_to), options)
+    device = usable_device(options.device)
+    return _show(selftest.selftest(device, options.dtype, save_to=options.save_to), options)
 
 
 def _inspect(options: argparse.Namespace) -> int:

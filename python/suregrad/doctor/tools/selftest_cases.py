@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 
 from suregrad.losses.functional import linear_cross_entropy
 
-LAYOUTS = "contiguous", "transposed", "sliced", "expanded"
+LAYOUTS = "contiguous", "transposed", "sliced", "expanded", "offset"
 REDUCTIONS = "none", "mean", "sum"
 
 
@@ -26,34 +27,48 @@ class Problem(NamedTuple):
     device: torch.device
     generator: np.random.Generator
 
-    def values(self, *shape: int) -> Tensor:
-        """In this problem's layout."""
+    def _laid_out(self, draw: Callable[[Any], Any], shape: Any, dtype: torch.dtype) -> Tensor:
+        """The layout is a view that is taken on the device, so no copy can undo it."""
         shape, layout = shape or (self.rows, self.columns), self.layout
         stored = {
             "transposed": shape[::-1],
             "sliced": (*shape[:-1], 2 * shape[-1] + 1),
             "expanded": (1, *shape[1:]),
+            "offset": (math.prod(shape) + 3,),
         }.get(layout, shape)
-        drawn = self.generator.standard_normal(stored, np.float32)
-        x = torch.from_numpy(drawn).to(self.dtype).to(self.device)
+        x = torch.from_numpy(draw(stored)).to(dtype).to(self.device)
         if layout == "transposed":
             return x.permute(*reversed(range(x.ndim)))
+        if layout == "offset":
+            return x[3:].view(shape)
         return x[..., 1::2] if layout == "sliced" else x.expand(shape)
+
+    def values(self, *shape: int) -> Tensor:
+        draw = functools.partial(self.generator.standard_normal, dtype=np.float32)
+        return self._laid_out(draw, shape, self.dtype)
 
     def leaf(self, *shape: int) -> Tensor:
         return self.values(*shape).requires_grad_()
 
-    def indices(self, high: int, *shape: int) -> Tensor:
-        return torch.from_numpy(self.generator.integers(high, size=shape)).to(self.device)
+    def indices(self, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return self._laid_out(functools.partial(self.generator.integers, 0, high), shape, dtype)
 
-    def mask(self) -> Tensor:
-        return self.indices(2, self.rows, self.columns) > 0
+    def mask(self, *shape: int) -> Tensor:
+        return self._laid_out(lambda stored: self.generator.random(stored) < 0.5, shape, torch.bool)
 
     def labels(self, *shape: int) -> Tensor:
-        """Random labels, of which the second is -100 and so ignored."""
-        labels = self.generator.integers(self.columns, size=shape or self.rows)
-        labels.reshape(-1)[1:2] = -100
-        return torch.from_numpy(labels).to(self.device)
+        """Random labels, of which about a fifth are -100 and so ignored. The first never is."""
+
+        def draw(stored: Any) -> Any:
+            labels = self.generator.integers(self.columns, size=stored)
+            labels.reshape(-1)[2::5] = -100
+            return labels
+
+        return self._laid_out(draw, shape or (self.rows,), torch.int64)
+
+    def writable(self) -> "Problem":
+        """For an operation's output, whose elements cannot share memory."""
+        return self._replace(layout="contiguous") if self.layout == "expanded" else self
 
 
 Case = Callable[[Problem], Any]
@@ -86,6 +101,43 @@ def _update(kind: Any, options: dict[str, Any], p: Problem) -> None:
             parameter.grad = torch.empty_like(parameter).copy_(p.values(*parameter.shape))
         nn.utils.clip_grad_norm_(parameters, 100.0)
         optimizer.step()
+
+
+def _integers(p: Problem) -> None:
+    for dtype in (torch.int64, torch.int32):
+        x, y = p.indices(1000, dtype=dtype), p.indices(9, dtype=dtype)
+        for function in (torch.add, torch.mul, torch.maximum, torch.eq, torch.ne, torch.lt):
+            function(x, y)
+        _ = x // 7, x % 7, x.clamp(5, 500), x.sum(1), x.amax(0), x.cumsum(1), x.to(p.dtype)
+
+
+def _booleans(p: Problem) -> None:
+    x, y = p.mask(), p.mask()
+    _ = x & y, x | y, ~x, x.any(0), x.all(1), x.sum(), x.long(), x.to(p.dtype), p.values() > 0
+
+
+def _in_place(p: Problem) -> None:
+    """The steps of optimizers and losses, written into views."""
+    new = p.writable().values
+    for method in (Tensor.copy_, Tensor.add_, Tensor.sub_, Tensor.mul_):
+        method(new(), p.values())
+    new().addcmul_(p.values(), p.values(), value=0.5)
+    new().addcdiv_(p.values(), p.values().abs() + 0.5, value=-0.5)
+    new().lerp_(p.values(), 0.25)
+    _ = new().zero_(), new().fill_(2), new().clamp_(min=0), new().exp_()
+    new().masked_fill_(p.mask(), 3)
+    p.writable().indices(9).copy_(p.indices(9))
+
+
+def _scattering(p: Problem) -> list[Tensor]:
+    """Where an element is overwritten, no position repeats: either value might win."""
+    one_each, rows = p.indices(p.columns, p.rows, 1), p.indices(p.rows, 4)
+    return [
+        p.leaf().scatter(1, one_each, p.leaf(p.rows, 1)),
+        p.leaf().scatter_add(1, p.indices(p.columns, p.rows, 3), p.leaf(p.rows, 3)),
+        p.leaf().index_put((rows,), p.leaf(4, p.columns), accumulate=True),
+        p.leaf().index_copy(0, rows[:1], p.leaf(1, p.columns)),
+    ]
 
 
 _UNARY: list[Callable[[Tensor], Tensor]] = [torch.exp, torch.tanh, torch.sigmoid, torch.sin]
@@ -133,9 +185,23 @@ CASES: dict[str, Case] = {
     "gather": lambda p: p.leaf().gather(1, p.indices(p.columns, p.rows, 3)),
     "indexing": lambda p: [p.leaf()[p.indices(p.rows, 7)], p.leaf()[p.mask()], p.leaf()[:, 1:]],
     "index_add": lambda p: p.leaf().index_add(0, p.indices(p.rows, 3), p.leaf(3, p.columns)),
+    "index_select": lambda p: [
+        p.leaf().index_select(0, p.indices(p.rows, 5)),
+        p.leaf().index_select(1, p.indices(p.columns, 5, dtype=torch.int32)),
+    ],
+    "scattering": _scattering,
+    "nonzero": lambda p: [p.mask().nonzero(), p.indices(2, p.rows * p.columns).nonzero()],
+    "masked_select": lambda p: p.leaf().masked_select(p.mask()),
+    "integers": _integers,
+    "booleans": _booleans,
+    "in place": _in_place,
+    "causal masks": lambda p: [p.mask().tril(), p.leaf().triu(1)],
     "joining": lambda p: F.pad(torch.cat([p.leaf(), p.leaf()], 1), (1, 2)),
     "dropout": lambda p: F.dropout(p.leaf(), 0.25),
 }
+
+# These also get rows of many more lengths, and one very tall problem.
+LENGTH_CASES = "softmax", "layer_norm", "nonzero", "cross_entropy with reduction=none"
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": lambda p, **k: F.cross_entropy(p.leaf(), p.labels(), **k),
