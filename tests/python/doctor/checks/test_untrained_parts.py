@@ -111,7 +111,7 @@ def test_a_template_beside_its_copies(way, is_template, severity):
 
 def perceptual(place):
     maker, features = nn.Linear(8, 8), mlp()
-    x, target = torch.randn(2, 6, 8)
+    x, target = torch.randn(6, 8), torch.randn(6, 8)
     parts = {"features": features} if place == "submodule" else {}
 
     def distance(made):
