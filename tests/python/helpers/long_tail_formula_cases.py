@@ -201,6 +201,7 @@ def _pad(mode, dims, p):
 
 def _grid_sample(dims, mode, padding, p):
     """The points keep clear of the pixels' centres, where 16-bit rounding would pick the slope."""
+    p = wide(p) if mode == "bicubic" else p  # in 16 bits, the CPU's own weights are up to 0.1 off
     shape, align = (2, *[p.side // 2] * dims, dims), dims == 3
     with torch_private.unobserved():
         pixels = torch.randint(-2, 9, shape) + torch.empty(shape).uniform_(0.2, 0.4)

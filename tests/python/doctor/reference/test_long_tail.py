@@ -80,6 +80,17 @@ def test_a_fault_is_blamed_on_its_operation(name, place, function):
     assert finding.op.startswith(f"aten.{name}.")
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
+@pytest.mark.parametrize(("length", "factor"), [(13, 1.05), (13, 2.03), (41, 1 / 3), (20011, 2.5)])
+def test_interpolation_may_round_its_coordinates(mode, length, factor):
+    model = nn.ParameterList([torch.randn(1, 2, length, dtype=torch.float64)])
+    report = suregrad.diagnose(
+        model, lambda: F.interpolate(model[0], None, factor, mode).square().sum(), steps=1
+    )
+    assert "wrong_result" not in [each.kind for each in report.findings]
+    assert not [x for x in report.unchecked if "aten." in x]
+
+
 def test_a_stable_sort_must_keep_the_order_of_equal_elements():
     x = torch.tensor([1.0, 0.0, 1.0])
     for stable in (False, True):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from suregrad.doctor.reference.formulas.indexing import scattered
 from suregrad.doctor.reference.formulas.resampling import cubic, triangle
 from suregrad.doctor.reference.rules import Arguments, axes_for, rule
 from suregrad.doctor.reference.sampling import Axis, Split
-from suregrad.doctor.reference.values import Value, joined, precision, total
+from suregrad.doctor.reference.values import Value, precision, total
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -46,6 +47,8 @@ def _around(function: Callable[[Array], Array], at: Array, doubt: Array) -> Valu
 def _taps(grid: Value, size: int, mode: int, padding: int, align: bool) -> list[_Tap]:
     scale, now = (size - 1 if align else size) / 2, precision()
     centre = grid.value * scale + (size - 1) / 2
+    if padding != _REFLECTION:  # beyond this, it does not matter how far out a point lies
+        centre = np.clip(centre, -4 - size / 8, size + 4 + size / 8)
     # The CPU computes the coordinates in the tensors' own dtype.
     extent = np.abs(centre) + (size if padding == _REFLECTION else 1)
     doubt = 2.0 ** (2 - now.digits) * extent + now.wide / 32 * size + grid.error * scale
@@ -71,7 +74,7 @@ def _taps(grid: Value, size: int, mode: int, padding: int, align: bool) -> list[
         if mode == _NEAREST:  # half way between two pixels, either may be taken
             found = found.loosened(inside * (np.abs(np.abs(place - moved(centre)) - 0.5) <= doubt))
         # The cubic's coefficients cancel, so its error does not shrink with the weight.
-        slack = (found.value != 0) * (2 * now.unit if mode == _BICUBIC else now.unit / 4) + unknown
+        slack = _matters(found) * (6 * now.unit if mode == _BICUBIC else now.unit / 4) + unknown
         change = change.loosened(scale * (slack + 1e-8 * (change.value != 0)))
         return _Tap(np.clip(source, 0, size - 1).astype(np.int64), found.loosened(slack), change)
 
@@ -84,21 +87,42 @@ def _matters(weight: Value) -> Array:
     return result
 
 
-def _corners(x: Value, grid: Value, options: Sequence[Any]) -> Iterator[tuple[Array, list[_Tap]]]:
-    """Each neighbour's positions in x's flattened planes, and its taps in the order of the grid."""
-    sizes, points = x.shape[:1:-1], grid.reshape(grid.shape[0], 1, -1, grid.shape[-1])
-    each = [_taps(points[..., dim], size, *options) for dim, size in enumerate(sizes)]
-    each = [[x for x in taps if (_matters(x.weight) | _matters(x.slope)).any()] for taps in each]
-    for taps in itertools.product(*each):
-        yield np.ravel_multi_index([tap.place for tap in taps], sizes, order="F"), list(taps)
+class _Corner(NamedTuple):
+    """One neighbour of the points for which it matters."""
+
+    points: Array  # their numbers, over the whole batch
+    samples: Array
+    pixels: Array  # in a flattened plane
+    taps: list[_Tap]  # in the order of the grid's coordinates
+
+    def read(self, x: Value) -> Value:
+        """As [point, channel]."""
+        at = np.unravel_index(self.pixels, x.shape[2:])
+        return x[(self.samples, slice(None), *at)]
+
+    def weight(self, slope_along: int | None = None) -> Value:
+        factors = (x.slope if dim == slope_along else x.weight for dim, x in enumerate(self.taps))
+        return functools.reduce(operator.mul, factors)[:, None]
 
 
-def _product(factors: Sequence[Value]) -> Value:
-    return functools.reduce(operator.mul, factors)
+def _corners(x: Value, grid: Value, options: Sequence[Any]) -> Iterator[_Corner]:
+    sizes, flat = x.shape[:1:-1], grid.reshape(-1, grid.shape[-1])
+    each = [
+        [(tap, _matters(tap.weight) | _matters(tap.slope)) for tap in _taps(at, size, *options)]
+        for at, size in ((flat[:, dim], size) for dim, size in enumerate(sizes))
+    ]
+    for pairs in itertools.product(*each):
+        points = np.flatnonzero(np.all([matters for _, matters in pairs], 0))
+        if points.size:
+            taps = [_Tap(t.place[points], t.weight[points], t.slope[points]) for t, _ in pairs]
+            pixels = np.ravel_multi_index([tap.place for tap in taps], sizes, order="F")
+            yield _Corner(points, points // math.prod(grid.shape[1:-1]), pixels, taps)
 
 
-def _read(x: Value, places: Array) -> Value:
-    return x.moved(lambda array: np.take_along_axis(array.reshape(*x.shape[:2], -1), places, 2))
+def _add(sums: Array, at: Any, terms: Value) -> None:
+    """`sums` holds values and errors. A doubt about a neighbour is not random, so they add up."""
+    sums[0][at] += terms.value
+    sums[1][at] += terms.error + precision().unit * np.abs(sums[0][at])
 
 
 def _forward_axes(given: Arguments) -> list[Split]:
@@ -112,10 +136,10 @@ def _forward_axes(given: Arguments) -> list[Split]:
 
 @rule("grid_sampler_2d grid_sampler_3d", _forward_axes)
 def _sample(x: Value, grid: Value, *options: Any) -> Value:
-    result = Value(np.zeros((*x.shape[:2], grid.value[0, ..., 0].size)))
-    for places, taps in _corners(x, grid, options):
-        result = result + _read(x, places) * _product([tap.weight for tap in taps])
-    return result.reshape(*x.shape[:2], *grid.shape[1:-1])
+    sums = np.zeros((2, math.prod(grid.shape[:-1]), x.shape[1]))
+    for corner in _corners(x, grid, options):
+        _add(sums, corner.points, corner.read(x) * corner.weight())
+    return Value(*sums).reshape(*grid.shape[:-1], -1).moved(lambda array: np.moveaxis(array, -1, 1))
 
 
 def _backward_axes(given: Arguments) -> list[Split]:
@@ -123,39 +147,37 @@ def _backward_axes(given: Arguments) -> list[Split]:
     batch, *points = axes_for(grid.shape[:-1])
     whole, on_grid = [None] * len(points), [batch, *points, None]
     plane = [batch, Axis(x.shape[1]), *whole]
-    to_input = Split({0: plane, 1: plane, 2: [batch, *whole, None]}, {0: plane})
+    arguments, planes = {0: plane, 1: plane, 2: [batch, *whole, None]}, [x for x in plane if x]
+    to_input = Split(arguments, {0: plane}, [(planes, 4 * math.prod(grid.shape[1:-1]))])
     to_grid = {0: [batch, None, *points], 1: [batch, None, *whole], 2: on_grid}
     work = [([each for each in on_grid if each], 32 * x.shape[1])]
     return [to_input, Split(to_grid, {1: on_grid}, work, barely_read=(1,))]
 
 
 def _input_gradient(upstream: Value, x: Value, grid: Value, options: Sequence[Any]) -> Value:
-    starts = np.arange(0, x.value.size, x.value[0, 0].size).reshape(*x.shape[:2], 1)
-    targets, terms = [np.zeros(0, np.int64)], [Value(np.zeros(0))]
-    doubts = np.zeros(x.value.size)
-    for places, taps in _corners(x, grid, options):
-        live = functools.reduce(operator.and_, (_matters(tap.weight) for tap in taps))
-        live = np.broadcast_to(live, upstream.shape)
-        weights = _product([tap.weight.broadcast_to(live.shape)[live] for tap in taps])
-        term = upstream[live] * weights
-        targets.append((starts + places)[live])
-        terms.append(Value(term.value))
-        doubts += np.bincount(targets[-1], term.errors, len(doubts))
-    zeros, source = Value(np.zeros(x.shape)), joined(np.concatenate, terms)
-    return scattered(zeros, np.concatenate(targets), source, True).loosened(doubts.reshape(x.shape))
+    starts = np.arange(0, math.prod(x.shape), math.prod(x.shape[2:])).reshape(x.shape[:2])
+    targets, terms, doubts = [np.zeros(0, np.int64)], [np.zeros(0)], np.zeros(x.shape)
+    for corner in _corners(x, grid, options):
+        term = upstream[corner.points] * corner.weight()
+        targets.append((starts[corner.samples] + corner.pixels[:, None]).ravel())
+        terms.append(term.value.ravel())
+        doubts += np.bincount(targets[-1], term.errors.ravel(), doubts.size).reshape(x.shape)
+        # A point whose place rounding decides may have landed anywhere.
+        doubts[np.unique(corner.samples[~np.isfinite(corner.weight().errors[:, 0])])] = np.inf
+    zeros, source = Value(np.zeros(x.shape)), Value(np.concatenate(terms))
+    return scattered(zeros, np.concatenate(targets), source, accumulate=True).loosened(doubts)
 
 
 def _grid_gradient(upstream: Value, x: Value, grid: Value, options: Sequence[Any]) -> Value:
-    parts = [Value(np.zeros((x.shape[0], 1, upstream.shape[2])))] * grid.shape[-1]
-    for places, taps in _corners(x, grid, options):
-        terms = upstream * _read(x, places)
+    sums = np.zeros((2, upstream.shape[0], grid.shape[-1]))
+    for corner in _corners(x, grid, options):
+        terms = upstream[corner.points] * corner.read(x)
         # The CPU adds the channels in the tensors' own dtype.
-        drift = 2.0 ** -precision().digits * np.abs(terms.value).sum(1, keepdims=True)
-        along = total(terms, 1, keep=True).loosened(2 * drift)
-        for dim in range(len(parts)):
-            factors = [tap.slope if at == dim else tap.weight for at, tap in enumerate(taps)]
-            parts[dim] = parts[dim] + along * _product(factors)
-    return joined(lambda arrays: np.stack(arrays, -1), parts).reshape(*grid.shape)
+        drift = 2.0 ** (1 - precision().digits) * np.abs(terms.value).sum(1, keepdims=True)
+        along = total(terms, 1, keep=True).loosened(drift)
+        for dim in range(grid.shape[-1]):
+            _add(sums, (corner.points, dim), (along * corner.weight(dim))[:, 0])
+    return Value(*sums).reshape(*grid.shape)
 
 
 @rule("grid_sampler_2d_backward grid_sampler_3d_backward", _backward_axes, knows_wanted=True)
@@ -163,7 +185,7 @@ def _sample_backward(
     upstream: Value, x: Value, grid: Value, *rest: Any, wanted: Collection[int]
 ) -> dict[int, Value]:
     *options, mask = rest
-    upstream = upstream.reshape(*x.shape[:2], -1)
+    upstream = upstream.moved(lambda array: np.moveaxis(array, 1, -1)).reshape(-1, x.shape[1])
     return {
         number: gradient(upstream, x, grid, options)
         for number, gradient in enumerate((_input_gradient, _grid_gradient))

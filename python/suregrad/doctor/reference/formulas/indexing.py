@@ -238,6 +238,8 @@ def _histogram(x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Val
     at_edge = np.bincount(np.rint(places[is_near]).astype(np.int64), minlength=bins + 1)
     reach = math.ceil(doubt.max(initial=1))  # how many bins an element may stray
     near_edge = np.convolve(at_edge, np.ones(2 * reach))[reach : reach + bins]
+    for end, bound in ((0, min), (-1, max)):  # the kernel may round the range itself
+        near_edge[end] += np.sum((x.value != bound) & np.isclose(x.value, bound, now.unit, 0))
     ones = Value(np.ones(inside.shape, float if x.is_float else np.int64))
     counts = _added_at((bins,), np.minimum(places.astype(np.int64), bins - 1), ones)
     return counts.loosened(near_edge)

@@ -211,7 +211,8 @@ def _exponential(a: Array) -> Array:
 def _matrix_exp(a: Value) -> Value:
     """Each squaring doubles the relative error."""
     found, size = conditioned(_exponential, a), largest(np.abs(a.value).sum(-1, keepdims=True))
-    return found.loosened((precision().unit + precision().product) * size * largest(found.value))
+    share = (precision().unit + precision().product) * size
+    return found.loosened(np.where(share <= _LINEAR, share * largest(found.value), np.inf))
 
 
 def _square_root(a: Array) -> Array:

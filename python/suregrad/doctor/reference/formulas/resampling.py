@@ -67,7 +67,8 @@ def _mapped(x: Value, maps: Sequence[_Map], sizes: Sequence[int]) -> Value:
     counts = (np.bincount(m.targets, minlength=n) for m, n in zip(maps, sizes, strict=True))
     drift = relative_error(math.prod(np.ix_(*counts)))
     norm = np.sqrt(apply(np.square(x.value), lambda each: np.square(each.weights)))
-    return RunningSum(rounded(value, noise + drift * (np.abs(value) + norm)), replay, noise)
+    error = noise + drift * (np.abs(value) + norm + noise)
+    return RunningSum(rounded(value, error), replay, noise)
 
 
 def triangle(distance: Array) -> Array:
@@ -122,7 +123,8 @@ class _Filter(NamedTuple):
         if align:
             ratio = (source - 1) / (target - 1) if target > 1 else 0.0
         centre = places * ratio if align and not self.antialias else (places + 0.5) * ratio - 0.5
-        doubt = now.wide / 16 * (np.abs(centre) + 1) + now.unit / 8
+        # The CPU takes the centre's floor in float32, even for a float64 tensor.
+        doubt = 2.0**-21 * (np.abs(centre) + 1) + now.unit / 8
         centres = [centre, centre - doubt, centre + doubt, *([places] * (source == target))]
         width = max(ratio, 1.0) if self.antialias else 1.0
         sources = _window(centres, self.reach * width)
