@@ -7,7 +7,7 @@ import numpy as np
 
 from suregrad.doctor.host import Array
 from suregrad.doctor.reference.rules import Arguments, rule
-from suregrad.doctor.reference.sampling import Axis, Split
+from suregrad.doctor.reference.sampling import Axis, Split, TensorAxes
 from suregrad.doctor.reference.values import Value, precision, rounded, sum_unit
 
 
@@ -66,7 +66,7 @@ def _sequences(
 
 def _forward_axes(given: Arguments) -> list[Split]:
     batch = Axis(given.args[0].shape[1])
-    results = {0: [batch], 1: [batch, None, None]}
+    results: dict[int, TensorAxes] = {0: [batch], 1: [batch, None, None]}
     return [Split({0: [batch, None]}, results, positions={"rows": batch})]
 
 
@@ -82,7 +82,7 @@ def _ctc_loss(
     # A kernel need not fill in the states that no likely path visits.
     table, errors = np.zeros(results[1].shape), np.full(results[1].shape, np.inf)
     for place, each in enumerate(found):
-        filled = place, *map(slice, each.log_alpha.shape)
+        filled: Any = place, *map(slice, each.log_alpha.shape)
         table[filled] = each.log_alpha
         errors[filled] = np.where(each.occupancy > 1e-4, 2 * each.error, np.inf)
     return [losses, rounded(table, errors)]
@@ -90,8 +90,8 @@ def _ctc_loss(
 
 def _backward_axes(given: Arguments) -> list[Split]:
     batch = Axis(given.args[1].shape[1])
-    arguments, positions = {0: [batch], 1: [batch, None]}, {"rows": batch}
-    return [Split(arguments, {0: [batch, None]}, positions=positions, barely_read=(6,))]
+    arguments: dict[int, TensorAxes] = {0: [batch], 1: [batch, None]}
+    return [Split(arguments, {0: [batch, None]}, positions={"rows": batch}, barely_read=(6,))]
 
 
 @rule("_ctc_loss_backward", _backward_axes)

@@ -210,7 +210,7 @@ def _saved_lu(a: Value, saved: list[Value]) -> list[Any]:
     """Backward solves with these factors."""
     if not _ran(saved) or saved[0].shape != a.shape:
         return [None, None]
-    return _packed_lu(a, *saved, or_transposed=True)
+    return _packed_lu(a, saved[0], saved[1], or_transposed=True)
 
 
 @_factorization("_linalg_solve_ex", (2, 2, 1, 0), takes_complex=True)

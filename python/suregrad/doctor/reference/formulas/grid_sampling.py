@@ -18,7 +18,11 @@ from suregrad.doctor.reference.values import Value, precision, total
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-_KERNELS = {_BILINEAR: triangle, _NEAREST: lambda d: (np.abs(d) <= 0.5) * 1.0, _BICUBIC: cubic}
+_KERNELS: dict[int, Callable[[Array], Array]] = {
+    _BILINEAR: triangle,
+    _NEAREST: lambda d: (np.abs(d) <= 0.5) * 1.0,
+    _BICUBIC: cubic,
+}
 _STEP = 1e-5  # of the central differences that give a weight's slope, in pixels
 
 
@@ -68,7 +72,7 @@ def _taps(grid: Value, size: int, mode: int, padding: int, align: bool) -> list[
 
         def slope(at: Array) -> Array:
             change = (weight(at + _STEP) - weight(at - _STEP)) * (mode != _NEAREST)
-            return change * (scale / (2 * _STEP))
+            return np.asarray(change * (scale / (2 * _STEP)))
 
         found, change = _around(weight, centre, doubt), _around(slope, centre, doubt + 2 * _STEP)
         if mode == _NEAREST:  # half way between two pixels, either may be taken

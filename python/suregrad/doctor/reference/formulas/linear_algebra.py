@@ -33,7 +33,7 @@ def largest(a: Array) -> Array:
 def hermitian(a: Array, upper: bool) -> Array:
     """The matrix that one triangle stands for."""
     half = np.triu(a, 1) if upper else np.tril(a, -1)
-    return half + adjoint(half) + a.real * np.eye(a.shape[-1])
+    return np.asarray(half + adjoint(half) + a.real * np.eye(a.shape[-1]))
 
 
 def conditioned(function: Callable[..., Array], *operands: Value) -> Value:
@@ -160,7 +160,7 @@ def _rank(a: Array, atol: Any, rtol: Any) -> tuple[Array, Array]:
 
 def _pseudoinverse(a: Array, kept: Array) -> Array:
     left, values, right = np.linalg.svd(a, full_matrices=False)
-    return adjoint(right) @ (np.where(kept, 1 / values, 0.0)[..., None] * adjoint(left))
+    return np.asarray(adjoint(right) @ (np.where(kept, 1 / values, 0.0)[..., None] * adjoint(left)))
 
 
 @on_matrices("linalg_pinv.atol_rtol_tensor")
@@ -217,7 +217,7 @@ def _matrix_exp(a: Value) -> Value:
 
 def _square_root(a: Array) -> Array:
     values, vectors = np.linalg.eigh(a)
-    return (vectors * np.sqrt(values)[..., None, :]) @ adjoint(vectors)
+    return np.asarray((vectors * np.sqrt(values)[..., None, :]) @ adjoint(vectors))
 
 
 on_matrices("linalg_matrix_sqrth")(lambda a: conditioned(_square_root, a))

@@ -93,9 +93,14 @@ def _per_score(upstream: Value, slopes: Value, reduction: int, like: Value) -> V
 
 @rule("multi_margin_loss_backward")
 def _multi_margin_backward(
-    upstream: Value, x: Value, target: Value, p: float, margin: float, *options: Any
+    upstream: Value,
+    x: Value,
+    target: Value,
+    p: float,
+    margin: float,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
 ) -> Value:
-    weight, reduction = (*options, *(None, _MEAN)[len(options) :])
     scores, labels = x.moved(np.atleast_2d), target.value.reshape(-1, 1)
     is_label = labels == np.arange(scores.shape[1])
     own = scores.moved(lambda array: np.take_along_axis(array, labels, 1))

@@ -41,7 +41,7 @@ def _draws(
     drawn: Value, name: str, cdf: Callable[..., Array], bounds: Any, *parameters: Operand
 ) -> Value:
     """`cdf` takes points and the parameters. The result is what was drawn, if that is possible."""
-    x, now, low, high = drawn.value + 0.0, precision(), *bounds
+    x, now, (low, high) = drawn.value + 0.0, precision(), bounds
     at = host.spread(x.size, _MOST_DRAWS)
     points, *known = (
         np.broadcast_to(each, x.shape).flat[at]
@@ -88,7 +88,7 @@ def _uniform(drawn: Value, low: float = 0.0, high: float = 1.0) -> Value:
 
 def _integers(drawn: Value, low: int, end: int) -> Value:
     def cdf(x: Array) -> Array:
-        return (np.floor(x) + 1 - low) / (end - low)
+        return np.asarray((np.floor(x) + 1 - low) / (end - low))
 
     name = f"uniform from {low} to {end - 1}"
     return _whole(drawn, _draws(drawn, name, cdf, (float(low), float(end - 1))))
@@ -105,7 +105,7 @@ def _geometric(drawn: Value, p: float) -> Value:
 
 def _cauchy(drawn: Value, median: float = 0.0, scale: float = 1.0) -> Value:
     def cdf(x: Array, centre: Array) -> Array:
-        return 0.5 + np.arctan((x - centre) / scale) / np.pi
+        return np.asarray(0.5 + np.arctan((x - centre) / scale) / np.pi)
 
     return _draws(drawn, "Cauchy", cdf, (-np.inf, np.inf), median)
 

@@ -6,6 +6,7 @@ Backward applies the transposed maps.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ def _mapped(x: Value, maps: Sequence[_Map], sizes: Sequence[int]) -> Value:
 
 
 def triangle(distance: Array) -> Array:
-    return np.maximum(1 - np.abs(distance), 0)
+    return np.asarray(np.maximum(1 - np.abs(distance), 0))
 
 
 def cubic(distance: Array, a: float = -0.75) -> Array:
@@ -112,7 +113,8 @@ def _nearest(shift: float, source: int, target: int, scale: float | None, align:
     return _Map.of(sources, [(sources == each[:, None]) * 1.0 for each in chosen])
 
 
-class _Filter(NamedTuple):
+@dataclass(frozen=True)
+class _Filter:
     kernel: Callable[[Array], Array]
     reach: int
     antialias: bool = False

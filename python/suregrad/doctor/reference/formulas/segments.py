@@ -168,8 +168,8 @@ def _rows_of_maxima(
 def _embedding_bag(
     weight: Value, indices: Value, offsets: Value, *options: Any, results: Any
 ) -> dict[int, Value]:
-    defaults = False, 0, False, None, False, -1
-    _, mode, _, factors, has_end, padding = (*options, *defaults[len(options) :])
+    defaults: Any = False, 0, False, None, False, -1
+    _, mode, _, factors, has_end, padding = options + defaults[len(options) :]
     bags, count, width = _bag_of(indices, offsets), offsets.value.size - has_end, weight.shape[1]
     live = (indices.value != padding) & (bags >= 0) & (bags < count)
     tokens, targets = indices.value[live], bags[live, None] * width + np.arange(width)
@@ -200,7 +200,8 @@ def _bag_backward_axes(given: Arguments) -> list[Split]:
 def _embedding_bag_backward(
     upstream: Value, indices: Value, offsets: Value, *rest: Any, rows: Array
 ) -> Value:
-    _, sizes, maxima, _, by_frequency, mode, _, factors, padding = (*rest, -1)[:9]
+    _, sizes, maxima, _, by_frequency, mode, _, factors = rest[:8]
+    padding = rest[8] if rest[8:] else -1
     (count, width), bags, tokens = upstream.shape, _bag_of(indices, offsets), indices.value
     zeros, live = (
         Value(np.zeros((len(rows), width))),
@@ -232,7 +233,7 @@ def _sample_weight_axes(given: Arguments) -> list[Split]:
 def _sample_weights_backward(
     upstream: Value, weight: Value, indices: Value, *rest: Any, chosen: Array
 ) -> Value:
-    offsets, _, _, padding = (*rest, -1)[:4]
+    offsets, padding = rest[0], rest[3] if rest[3:] else -1
     bags, tokens = _bag_of(indices, offsets)[chosen], indices.value[chosen]
     products = total(upstream[np.minimum(bags, upstream.shape[0] - 1)] * weight[tokens], 1)
     doubt = np.where(bags < upstream.shape[0], 0.0, np.inf)

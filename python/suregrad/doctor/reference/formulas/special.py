@@ -95,7 +95,7 @@ def _igamma(a: Array, x: Array) -> Array:
 def _erfcx(x: Array) -> Array:
     inverse = 0.5 / (x * x)
     series = (1 - inverse * (1 - 3 * inverse * (1 - 5 * inverse))) / (x * math.sqrt(math.pi))
-    return np.where(x < 25, np.exp(x * x) * _erfc(x), series)
+    return np.asarray(np.where(x < 25, np.exp(x * x) * _erfc(x), series))
 
 
 _special("lgamma", _lgamma, floor=1)
@@ -156,7 +156,7 @@ def _bessel_j(n: int, x: Array) -> Array:
 
 def _bessel_y(n: int, x: Array) -> Array:
     def decaying(x: Array, t: Array) -> Array:
-        return (np.exp(n * t) + (-1) ** n * np.exp(-n * t)) * np.exp(-x * np.sinh(t))
+        return np.asarray((np.exp(n * t) + (-1) ** n * np.exp(-n * t)) * np.exp(-x * np.sinh(t)))
 
     found = _integral(lambda x, t: np.sin(x * np.sin(t) - n * t), x, np.pi)
     found = found - _integral(decaying, x, np.arcsinh(40 / x))
