@@ -20,7 +20,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from suregrad._core import torch_private
 from suregrad._core.text import first_line
+from suregrad.doctor import scan
 from suregrad.doctor.checks import Review, registered
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference.check import Checker
@@ -76,18 +78,28 @@ class Outcome:
     crashes: list[str]
 
 
-def _forward_and_backward(entry: Any, sample: Any) -> None:
+def _forward_and_backward(entry: Any, sample: Any) -> list[Tensor]:
     results = tree_leaves(entry(sample.input, *sample.args, **sample.kwargs))
     outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
     given = tree_leaves([sample.input, sample.args, sample.kwargs])
     inputs = [x for x in given if isinstance(x, Tensor) and x.requires_grad]
     if outputs and inputs:
-        with torch.utils._python_dispatch._disable_current_modes():
+        with torch_private.unobserved():
             upstream = [torch.randn(x.shape, dtype=x.dtype) for x in outputs]
-        torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+        gradients = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+        return [x for x in gradients if x is not None]
+    return []
 
 
-def _raised(work: Callable[..., None], *arguments: Any) -> str:
+def _as_diagnosed(entry: Any, sample: Any) -> None:
+    """The doctor also reads every gradient."""
+    gradients = _forward_and_backward(entry, sample)
+    with torch_private.unobserved():
+        for gradient in filter(scan.is_scannable, gradients):
+            scan.scan(gradient)
+
+
+def _raised(work: Callable[..., Any], *arguments: Any) -> str:
     try:
         work(*arguments)
     except Exception as error:
@@ -114,7 +126,7 @@ def measure(entry: Any, dtype: torch.dtype, most: int | None, inference: bool = 
     mode = torch.inference_mode if inference else contextlib.nullcontext
     for sample in _samples(entry, dtype, most, gradients=not inference):
         with mode(), tracer:
-            error = _raised(_forward_and_backward, entry, sample)
+            error = _raised(_as_diagnosed, entry, sample)
         with mode():
             if error and not _raised(_forward_and_backward, entry, sample):
                 crashes.append(error)

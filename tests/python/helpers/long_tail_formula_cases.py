@@ -73,6 +73,21 @@ def _channels(p):
     return p.image().detach(), p.normal(32), p.normal(32), *_statistics(p)
 
 
+@_unwatched
+def _bag_gradient(p, dense):
+    """The arguments of either backward operator. Which one is called depends on torch's version."""
+    ids, offsets = _bags(p)
+    result, *saved = aten._embedding_bag(p.normal(), ids, offsets, False, 1)
+    start = [torch.randn_like(result), ids, *([] if dense else [offsets])]
+    return [*start, *saved, p.tokens, False, 1, *([] if dense else [False]), None]
+
+
+@_unwatched
+def _pooled(p, dims):
+    pool = getattr(F, f"max_pool{dims}d")
+    return [*pool(p.normal(2, 4, *[p.side] * dims), 2, return_indices=True), [p.side] * dims]
+
+
 def _draw(name, *parameters):
     return {name: lambda p: getattr(p.normal(), name + "_")(*parameters)}
 
@@ -85,7 +100,7 @@ DIRECT = {
     **_each("cumprod", lambda p: [p.uniform(0.5, 2, p.tokens, 8), 1]),
     **_each("kthvalue", lambda p: [p.normal(), 3]),
     **_each("mode", lambda p: [_few_values(p)]),
-    **_each("hardshrink_backward", lambda p: [p.normal(), p.normal(), 0.5]),
+    **_each("hardshrink_backward softshrink_backward", lambda p: [p.normal(), p.normal(), 0.5]),
     **_each("allclose", lambda p: [p.normal(), p.normal()]),
     **_each("_unique", lambda p: [_few_values(p, p.vocab), True, True]),
     **_each("_unique2", lambda p: [_few_values(p, p.vocab), False, True, True]),
@@ -104,6 +119,10 @@ DIRECT = {
     **_each("_native_batch_norm_legit", lambda p: [*_channels(p), True, 0.1, 1e-5]),
     **_each("_batch_norm_with_update", lambda p: [*_channels(p), 0.1, 1e-5]),
     **_each("_embedding_bag_forward_only", lambda p: [p.normal(), *_bags(p)]),
+    **_each("_embedding_bag_backward", lambda p: _bag_gradient(p, dense=False)),
+    **_each("_embedding_bag_dense_backward", lambda p: _bag_gradient(p, dense=True)),
+    **_each("max_unpool2d", lambda p: _pooled(p, 2)),
+    **_each("max_unpool3d", lambda p: [*_pooled(p, 3), [2] * 3, [0] * 3]),
     **_each("lgamma digamma i0 special_i0e special_i1 special_i1e", lambda p: [p.normal(std=3)]),
     **_each("erfinv", lambda p: [p.uniform(-0.9, 0.9)]),
     **_each("polygamma", lambda p: [2, p.uniform(0.5, 9)]),

@@ -53,7 +53,7 @@ CALLS = {
     "foreach": (aten._foreach_exp.default, [[X, X[0]]], 1),
     "foreach without a formula": (aten._foreach_frac.default, [[X, X[0]]], 1),
     "custom": (torch.ops.kinds_test.halves.default, [X], 1),
-    "random": (aten.poisson.default, [X.abs()], 0),
+    "random": (aten.rand_like.default, [X], 0),
     "nonzero": (aten.nonzero.default, [X], 0),
     "masked_select": (aten.masked_select.default, [X, X > 0], 0),
     "a mask as index": (aten.index.Tensor, [X, [X[:, 0] > 0]], 0),

@@ -258,7 +258,7 @@ def _threshold_backward(upstream: Value, x: Value, threshold: float) -> Value:
     return where(compare(np.less_equal, x, threshold), 0.0, upstream)
 
 
-@pointwise("hardshrink_backward")
+@pointwise("hardshrink_backward softshrink_backward")
 def _hardshrink_backward(upstream: Value, x: Value, threshold: float) -> Value:
     return where(compare(np.less_equal, abs(x), threshold), 0.0, upstream)
 

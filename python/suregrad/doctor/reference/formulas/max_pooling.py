@@ -1,4 +1,4 @@
-"""Adaptive and fractional max pooling, whose windows are not evenly spaced."""
+"""Adaptive and fractional max pooling, whose windows are not evenly spaced, and unpooling."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from suregrad.doctor.host import Array
-from suregrad.doctor.reference.formulas.indexing import scattered
+from suregrad.doctor.reference.formulas.indexing import exactly, scattered
 from suregrad.doctor.reference.rules import Arguments, axes_for, planes, rule
 from suregrad.doctor.reference.sampling import Split
 from suregrad.doctor.reference.values import Value, precision
@@ -77,10 +77,19 @@ def _fractional_axes(given: Arguments) -> list[Split]:
     return [Split({0: plane, 3: [*axes, None]}, {0: plane, 1: plane})]
 
 
+def _placed(x: Value, at: Value, sizes: Sequence[int], accumulate: bool) -> Value:
+    """Puts each element where its index says, in a plane of zeros of these sizes."""
+    leading = x.shape[: -len(sizes)]
+    starts = np.arange(math.prod(leading)).reshape(*leading, *[1] * len(sizes)) * math.prod(sizes)
+    return scattered(Value(np.zeros((*leading, *sizes))), starts + exactly(at), x, accumulate)
+
+
 def _fractional_backward(upstream: Value, x: Value, kernel: Any, sizes: Any, at: Value) -> Value:
-    leading, plane = x.shape[: -len(sizes)], math.prod(x.shape[-len(sizes) :])
-    starts = np.arange(math.prod(leading)).reshape(*leading, *[1] * len(sizes)) * plane
-    return scattered(Value(np.zeros(x.shape)), starts + at.value, upstream, accumulate=True)
+    return _placed(upstream, at, x.shape[-len(sizes) :], accumulate=True)
+
+
+def _unpooled(x: Value, at: Value, sizes: Sequence[int], *window: Any) -> Value:
+    return _placed(x, at, sizes, accumulate=False)
 
 
 for _dims in (2, 3):
@@ -88,3 +97,4 @@ for _dims in (2, 3):
     _choosing(f"adaptive_max_pool{_dims}d", planes(_dims))(_adaptive)
     _choosing(f"fractional_max_pool{_dims}d", _fractional_axes)(_fractional)
     rule(f"fractional_max_pool{_dims}d_backward", planes(_dims))(_fractional_backward)
+    rule(f"max_unpool{_dims}d", planes(_dims))(_unpooled)

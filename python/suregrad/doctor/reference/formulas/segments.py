@@ -1,5 +1,6 @@
 """Reductions over groups that an index or some offsets choose, as in `embedding_bag`."""
 
+import functools
 import math
 from typing import Any
 
@@ -189,20 +190,29 @@ def _embedding_bag(
     return found
 
 
-def _bag_backward_axes(given: Arguments) -> list[Split]:
-    rows, width = Axis(given.args[6]), Axis(given.args[0].shape[1])
-    arguments = {0: [width], 5: [width] if given.args[8] == 2 else []}
+def _bag_backward_axes(maxima_at: int, given: Arguments) -> list[Split]:
+    count, _, mode = given.args[maxima_at + 1 : maxima_at + 4]
+    rows, width = Axis(count), Axis(given.args[0].shape[1])
+    arguments = {0: [width], maxima_at: [width] if mode == 2 else []}
     work = [([width], given.args[1].numel())]
     return [Split(arguments, {0: [rows, width]}, work, {"rows": rows})]
 
 
-@rule("_embedding_bag_backward", _bag_backward_axes, speed=4)
+@rule("_embedding_bag_backward", functools.partial(_bag_backward_axes, 5), speed=4)
 def _embedding_bag_backward(
     upstream: Value, indices: Value, offsets: Value, *rest: Any, rows: Array
 ) -> Value:
-    _, sizes, maxima, _, by_frequency, mode, _, factors = rest[:8]
-    padding = rest[8] if rest[8:] else -1
-    (count, width), bags, tokens = upstream.shape, _bag_of(indices, offsets), indices.value
+    bags = Value(_bag_of(indices, offsets))
+    return _dense_backward(upstream, indices, bags, *rest[1:6], *rest[7:], rows=rows)
+
+
+@rule("_embedding_bag_dense_backward", functools.partial(_bag_backward_axes, 4), speed=4)
+def _dense_backward(
+    upstream: Value, indices: Value, bag_of: Value, *rest: Any, rows: Array
+) -> Value:
+    sizes, maxima, _, by_frequency, mode, factors = rest[:6]
+    padding = rest[6] if rest[6:] else -1
+    (count, width), bags, tokens = upstream.shape, bag_of.value, indices.value
     zeros, live = (
         Value(np.zeros((len(rows), width))),
         (tokens != padding) & (bags >= 0) & bool(count),
