@@ -20,7 +20,14 @@ from suregrad.doctor.progress import Progress
 from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.report import ERROR, Finding, Report
-from suregrad.doctor.tools.selftest_cases import CASES, LAYOUTS, LENGTH_CASES, Case, Problem
+from suregrad.doctor.tools.selftest_cases import (
+    CASES,
+    LAYOUTS,
+    LENGTH_CASES,
+    TALL_CASES,
+    Case,
+    Problem,
+)
 from suregrad.doctor.tools.selftest_devices import open_device, why_lacking
 from suregrad.doctor.trace.dispatch import OperationTracer
 from suregrad.doctor.trace.inventory import Inventory
@@ -35,9 +42,10 @@ _SHAPES = [
     *itertools.product(_SIZES, LAYOUTS[:1]),
 ]
 # A kernel that works along a row picks its code by the row's length, and changes over at powers of
-# two. The last size has more rows than a GPU's grid has blocks.
+# two.
 _LENGTHS = {x for k in range(2, 17) for x in (2**k - 1, 2**k, 2**k + 1, 3 * 2 ** (k - 1) + 1)}
-_MORE_SHAPES = [(size, LAYOUTS[0]) for size in (*((2, x) for x in sorted(_LENGTHS)), (66_001, 3))]
+_LONG_SHAPES = [((2, length), LAYOUTS[0]) for length in sorted(_LENGTHS)]
+_TALL_SHAPES = [((66_001, 3), LAYOUTS[0])]  # more rows than 16 bits can count
 
 
 class _PastMissingKernels(torch_private.DispatchMode):
@@ -96,7 +104,8 @@ def _run_case(case: Case, problem: Problem) -> None:
 def _problems(device: torch.device, dtypes: Sequence[torch.dtype]) -> Iterator[tuple[str, Problem]]:
     generator = np.random.default_rng(0)
     for dtype, name in itertools.product(dtypes, CASES):
-        for size, layout in _SHAPES + _MORE_SHAPES * (name in LENGTH_CASES):
+        more = _LONG_SHAPES * (name in LENGTH_CASES) + _TALL_SHAPES * (name in TALL_CASES)
+        for size, layout in _SHAPES + more:
             yield name, Problem(size[0], size[1], layout, dtype, device, generator)
 
 

@@ -200,8 +200,9 @@ CASES: dict[str, Case] = {
     "dropout": lambda p: F.dropout(p.leaf(), 0.25),
 }
 
-# These also get rows of many more lengths, and one very tall problem.
-LENGTH_CASES = "softmax", "layer_norm", "nonzero", "cross_entropy with reduction=none"
+# These also get a very tall problem, in which a 16-bit layer_norm would lose its sums to rounding.
+TALL_CASES = "softmax", "nonzero", "cross_entropy with reduction=none"
+LENGTH_CASES = *TALL_CASES, "layer_norm"  # and these get rows of many more lengths
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": lambda p, **k: F.cross_entropy(p.leaf(), p.labels(), **k),
