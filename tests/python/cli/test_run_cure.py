@@ -1,6 +1,7 @@
 """`suregrad run --cure`, and the cures that `suregrad run` tries, on an unchanged script."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ def run(tmp_path, capfd):
 
     yield run_script
     faulty_kernels._installed.close()
-    for each in list(detours._kept):
+    for each in detours.installed():
         each.remove()
 
 
@@ -72,22 +73,40 @@ def test_what_cannot_be_cured_stops_the_script_with_nothing_installed(tmp_path, 
     out = capfd.readouterr().out
     assert "aten.exp.default" in out
     assert "stepped" not in out
-    assert not detours._kept
+    assert not detours.installed()
 
 
-@pytest.mark.sweep
-def test_a_script_whose_compiled_graph_is_faulty_is_run_again_eagerly(run):
+def test_a_script_whose_compiled_graph_is_faulty_runs_eagerly(run):
     healthy = healthy_curve()
     status, report, curve, _ = run(["--cure"], "--compile")
     assert (status, curve) == (0, healthy)
     assert [(x["op"], x["via"]) for x in report["detours"]] == [("torch.compile", "eager")]
 
 
-def test_a_compiled_script_that_needs_a_detour_stays_eager(run):
-    healthy = healthy_curve()
-    status, report, curve, _ = run(["--cure"], "--compile", "zero_gradient_per_token")
-    assert (status, curve) == (0, healthy)
-    assert [x["via"] for x in report["detours"]] == ["decomposition", "eager"]
+PREPARING = """
+import sys, torch, faulty_kernels
+torch.manual_seed(0)
+faulty_kernels.install(faulty_kernels.softmax_of_some_lengths)
+x, lengths = torch.randn(4, 5), [4 * n for n in range(1, int(sys.argv[1]))] + [5]
+targets = [x.repeat(1, 20)[:, :n].softmax(-1) for n in lengths][-1]
+model = torch.nn.Linear(5, 5)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(5):
+    optimizer.zero_grad()
+    (model(x).softmax(-1) - targets).square().sum().backward()
+    optimizer.step()
+print("the labels are right:", torch.allclose(targets, x.exp() / x.exp().sum(-1, keepdim=True)))
+"""
+
+
+@pytest.mark.parametrize("calls", [1, pytest.param(20, marks=pytest.mark.sweep)])
+def test_what_the_script_computes_before_training_is_cured_too(run, tmp_path, capfd, calls):
+    """After many other calls it goes unchecked, so the script has to start again."""
+    (tmp_path / "train.py").write_text(PREPARING)
+    assert main(["run", "--cure", str(tmp_path / "train.py"), str(calls)]) == 0
+    out, err = capfd.readouterr()
+    assert re.findall("the labels are right: (.*)", out) == ["True"]
+    assert ("running the script again" in err) == (calls > 1)
 
 
 @pytest.mark.sweep

@@ -64,8 +64,12 @@ def test_a_fault_of_one_rank_is_cured_there():
 
 def plans_in_a_script(folder):
     script, own = folder / f"train_{dist.get_rank()}.py", f"sys.modules[{__name__!r}]"
-    for plan, kinds in (["layers.0"], []), (["embed", "layers.0"], ["bad_sharding"]):
-        script.write_text(f"import sys\n{own}.train(*{own}.sharded('borrowed', {plan}))")
+    for head, plan, kinds in (
+        ("borrowed", ["layers.0"], []),
+        ("borrowed", ["embed", "layers.0"], ["bad_sharding"]),
+        ("shared", ["embed", "layers.0"], ["bad_sharding"]),  # which FSDP itself may refuse
+    ):
+        script.write_text(f"import sys\n{own}.train(*{own}.sharded({head!r}, {plan}))")
         report = check_script(Script(script)).report
         assert [x.kind for x in report.errors] == kinds, str(report)
     assert '["layers.0"]' in report.findings[0].fix

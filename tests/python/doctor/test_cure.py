@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import faulty_kernels as faults
 import suregrad
+from setups import cpu_kernel
 from small_training import losses_of, make
 from suregrad.doctor import detours
 
@@ -27,7 +28,7 @@ CURES = {
 @pytest.fixture(autouse=True)
 def nothing_stays():
     yield
-    left = list(detours._kept)
+    left = detours.installed()
     for each in left:
         each.remove()
     assert not left
@@ -124,6 +125,7 @@ def test_what_no_detour_cures_raises_and_leaves_nothing_installed():
     assert (first.op, first.cures["the detour via float32"]) == ("aten.mul.Tensor", "cures it")
     assert (second.kind, second.op) == ("wrong_result", "aten.exp.default")
     assert "calls aten.exp.default again" in second.cures["the detour via decomposition"]
+    assert "No detour cures it, so avoid this operation" in second.fix
     assert not caught.value.report.detours
 
 
@@ -143,6 +145,31 @@ def test_an_overflow_is_no_fault_of_a_kernel():
     (finding,) = caught.value.report.errors
     assert finding.kind == "non_finite"
     assert finding.cures["the detour via float32"] == "does not cure it"
+
+
+def test_a_strided_kernel_that_the_step_does_not_use_misleads_no_check():
+    def add_(x, other, *, alpha=1):
+        return torch.add(x, other, alpha=alpha, out=x) if x.is_contiguous() else x
+
+    with cured(make(), lambda: cpu_kernel("add_.Tensor", add_)) as report:
+        assert report.verified["gradient slope"] == 6
+
+
+def test_the_overflows_of_a_grad_scaler_get_no_detour():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 3)), torch.randn(6, 8)
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", 2.0**20)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with cured((model, step, optimizer)) as report:
+        assert not report.detours
 
 
 def test_a_step_that_raises_leaves_nothing_installed():

@@ -147,6 +147,22 @@ def test_attention_by_products_matches_float64(case, dtype):
         assert_close(x, right, 4 * torch.finfo(dtype).eps)
 
 
+def test_a_decomposition_refuses_what_the_kernel_refuses():
+    with suregrad.detour("aten.add_.Tensor", "decomposition"):
+        for x, other in (torch.zeros(3), torch.ones(2, 3)), (torch.arange(3), torch.ones(3)):
+            with pytest.raises(RuntimeError, match="cannot write"):
+                x.add_(other)
+
+
+def test_detours_of_the_compiler_are_removed_in_any_order():
+    compiled = torch.compile(torch.neg, backend=faults.compiler_of_nan)
+    first, second = (suregrad.detour("torch.compile", "eager") for _ in range(2))
+    first.remove()
+    assert compiled(torch.ones(1)).item() == -1
+    second.remove()
+    assert compiled(torch.ones(1)).isnan()
+
+
 def test_numbers_sparse_tensors_and_meta_tensors_pass():
     with suregrad.detour("aten.mul.Tensor", "float32"):
         half = torch.tensor([3.0], dtype=torch.float16)

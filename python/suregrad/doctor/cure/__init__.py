@@ -7,13 +7,14 @@ faults in turn, and a script need not be run twice. The caller then checks whole
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from suregrad._core import torch_private
 from suregrad._core.text import first_line
 from suregrad.doctor import detours
 from suregrad.doctor.checks import Check, Review
+from suregrad.doctor.checks.shared.review import TRY_A_CURE
 from suregrad.doctor.checks.wrong_result import WrongResult
 from suregrad.doctor.cure.trial import Trial
 from suregrad.doctor.detours import routes
@@ -25,7 +26,7 @@ from suregrad.doctor.trace.events import OperationCall
 _MOST_VAIN_TRIES = 8
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     detour: Detour
     finding: Finding  # the fault, for a report in which the detour does not stay
 
@@ -33,12 +34,22 @@ class _Found(NamedTuple):
 class Cure:
     """The detours found so far, which are installed. One search may span several traces."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Sequence[Found] = ()) -> None:
+        """`known` were found in another process, and are installed at once."""
         self.changes = 0  # how often a detour has been installed
-        self._found: dict[str, _Found] = {}  # by op
+        self._found: dict[str, Found] = {}  # by op
         self._tried: dict[str, dict[str, str]] = {}  # by op: what came of each detour
-        self._vain: Counter[str] = Counter()
+        self._hopeless: set[str] = set()
+        self._vain: Counter[str] = Counter()  # tries on a NaN or Inf, by op
         self._mending: set[str] = set()
+        for described, finding in known:
+            self._install(described, finding)
+
+    def _install(self, described: Detour, finding: Finding) -> None:
+        made = detours.detour(described.op, described.via)
+        made.fault, made.cost = described.fault, described.cost
+        self._found[made.op] = Found(made, finding)
+        self.changes += 1
 
     def __enter__(self) -> "Cure":
         return self
@@ -51,6 +62,10 @@ class Cure:
     def detours(self) -> list[Detour]:
         return [each.detour for each in self._found.values()]
 
+    @property
+    def found(self) -> list[Found]:
+        return list(self._found.values())
+
     def among(self, checks: list[Check]) -> list[Check]:
         """These checks, with one that cures wrong results in place of the one that reports them."""
         return [_Detouring(self) if isinstance(each, WrongResult) else each for each in checks]
@@ -59,10 +74,7 @@ class Cure:
         """Installs the detour round torch.compile. False if it is there already."""
         if detours.COMPILE in self._found:
             return False
-        made = detours.detour(detours.COMPILE, detours.EAGER)
-        made.fault = fault.message
-        self._found[made.op] = _Found(made, fault)
-        self.changes += 1
+        self._install(Detour(detours.COMPILE, detours.EAGER, fault=fault.message), fault)
         return True
 
     def remove(self) -> None:
@@ -77,6 +89,8 @@ class Cure:
         self.remove()
         for finding in report.errors:
             finding.cures = {**self._tried.get(finding.op or "", {}), **finding.cures}
+            if finding.op in self._hopeless:
+                finding.fix = finding.fix.replace(TRY_A_CURE, "No detour cures it, so")
         reported = {finding.op for finding in report.errors}
         cured = [x for op, x in self._found.items() if op not in reported]
         for made, finding in cured:
@@ -87,9 +101,9 @@ class Cure:
     def mend(self, trial: Trial, verdict: Verdict) -> Verdict:
         """If the call went wrong and a detour is right, replaces its result. Gives the verdict."""
         op = str(trial.call.operation)
-        if op in self._mending or self._vain[op] >= _MOST_VAIN_TRIES:
+        if op in self._mending or op in self._hopeless:
             return verdict
-        if not (fault := trial.fault(verdict)):
+        if not (fault := trial.fault(verdict, self._vain[op] < _MOST_VAIN_TRIES)):
             return verdict
         self._mending.add(op)
         try:
@@ -97,7 +111,8 @@ class Cure:
         finally:
             self._mending.remove(op)
         if better is None:
-            self._vain[op] += _MOST_VAIN_TRIES if verdict.mismatch else 1
+            self._vain[op] += 1
+            self._hopeless.update([op] if verdict.mismatch else [])
             trial.give_up()
             return verdict
         trial.rewind()
@@ -148,13 +163,10 @@ class Cure:
         if earlier := self._found.pop(op, None):
             earlier.detour.remove()
         cost = max(seconds - trial.seconds(), 0.0)
-        made = detours.detour(op, via)
-        made.fault, made.cost = fault, cost
         review, site = Review(trial.call.trace), trial.call.site
         names, where = review.affected_by(site), review.located(site, blame_function=False)
         finding = Finding("wrong_result", ERROR, fault, "", names, **where)
-        self._found[made.op] = _Found(made, finding)
-        self.changes += 1
+        self._install(Detour(op, via, fault=fault, cost=cost), finding)
 
     def count_calls(self, calls: Counter[str], steps: int) -> None:
         for each in self.detours:

@@ -17,7 +17,7 @@ from suregrad.doctor.detours import routes
 from suregrad.doctor.reference import operations
 from suregrad.doctor.reference.check import Checker, Verdict
 from suregrad.doctor.reference.rules import Arguments
-from suregrad.doctor.report import Detour
+from suregrad.doctor.report import BACKWARD, Detour
 from suregrad.doctor.trace.events import OperationCall, tensors_in
 from suregrad.doctor.trace.randomness import RandomState
 
@@ -65,6 +65,9 @@ class Trial:
 
     def _new_non_finite(self, result: Any) -> str:
         """The word NaN or Inf, if the result holds one that no argument accounts for."""
+        is_half = any(x.dtype == torch.float16 for x in self.call.inputs)
+        if is_half and self.call.place.phase == BACKWARD:
+            return ""  # a GradScaler provokes such overflows, and skips their steps
         made = _summaries(self._outputs(result))
         if all(each.finite for each in made):
             return ""
@@ -76,12 +79,12 @@ class Trial:
             return "NaN"
         return "Inf" if all(x.finite for x in read) and all(map(math.isfinite, numbers)) else ""
 
-    def fault(self, verdict: Verdict) -> str:
+    def fault(self, verdict: Verdict, suspects_nan: bool) -> str:
         """Completes "The operation ...", if the call's own result is wrong. That result is kept."""
         with torch_private.unobserved():
             found = verdict.mismatch.description if verdict.mismatch else ""
-            if not found and (made := self._new_non_finite(self.call.result)):
-                found = f"made a {made} that its inputs do not explain"
+            if not found and suspects_nan and (made := self._new_non_finite(self.call.result)):
+                found = f"gave {made}, which its inputs do not explain"
             if found:
                 self._wrong = list(map(host.copy, self._outputs(self.call.result)))
         return found
@@ -155,10 +158,15 @@ class _Inside(torch_private.DispatchMode):
                 return torch_private.call_kernel(operation, *given)
         own = {"operation": operation, "about": about, "given": given, "inputs": inputs}
         call = dataclasses.replace(self._outer, **own)
-        with torch_private.unobserved():
-            trial, judge = Trial(call), Checker().begin(operation, given)
-        call.result = trial.run()
-        with torch_private.unobserved():
-            verdict = judge(call.result)
-        self._mend(trial, verdict)
+        run_and_mend(call, self._mend)
         return call.result
+
+
+def run_and_mend(call: OperationCall, mend: Mend) -> Verdict:
+    """Runs and checks a call that is in no trace. Gives the verdict on its final result."""
+    with torch_private.unobserved():
+        trial, judge = Trial(call), Checker().begin(call.operation, call.given)
+    call.result = trial.run()
+    with torch_private.unobserved():
+        verdict = judge(call.result)
+    return mend(trial, verdict)

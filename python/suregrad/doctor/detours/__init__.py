@@ -28,7 +28,6 @@ class _Routing(threading.local):
 
 _routing = _Routing()
 _installed: dict[Any, tuple[list[Detour], contextlib.ExitStack]] = {}  # by overload; the last rules
-_kept: set[Detour] = set()  # so that the garbage collector removes none
 
 
 def _operation_named(op: Any) -> Any:
@@ -99,19 +98,24 @@ def _route(operation: Any, detours: list[Detour], args: Any, kwargs: Any) -> Any
 
 
 @contextlib.contextmanager
-def _routed(operation: Any, made: Detour) -> Iterator[None]:
-    detours, stack = _installed.get(operation) or ([], contextlib.ExitStack())
+def _routed(target: Any, made: Detour) -> Iterator[None]:
+    """Several detours of one overload, or of the compiler, may be removed in any order."""
+    detours, stack = _installed.get(target) or ([], contextlib.ExitStack())
     detours.append(made)
-    if operation not in _installed:
-        route = functools.partial(_route, operation, detours)
-        stack.enter_context(torch_private.before_kernels(operation, route))
-        _installed[operation] = detours, stack
+    if target not in _installed:
+        route = functools.partial(_route, target, detours)
+        stack.enter_context(
+            torch_private.without_compiler()
+            if target == COMPILE
+            else torch_private.before_kernels(target, route)
+        )
+        _installed[target] = detours, stack
     try:
         yield
     finally:
         if detours == [made]:
             stack.close()
-            del _installed[operation]
+            del _installed[target]
         detours.remove(made)
 
 
@@ -130,19 +134,20 @@ def detour(op: str, via: str) -> Detour:
     Returns:
         The detour, which stays until its ``remove()``, or the end of its ``with`` block.
     """
+    if op == COMPILE and via != EAGER:
+        raise ValueError(f"via is {via!r}, but the only way round {COMPILE} is {EAGER!r}.")
+    targets: list[Any] = [COMPILE]
+    if op != COMPILE:
+        operation = _operation_named(op)
+        _require_routable(operation, via)
+        targets = _overloads_of(operation, via)
+    made = Detour(str(targets[0]), via)
     with contextlib.ExitStack() as stack:
-        if op == COMPILE and via != EAGER:
-            raise ValueError(f"via is {via!r}, but the only way round {COMPILE} is {EAGER!r}.")
-        if op == COMPILE:
-            made = Detour(op, via)
-            stack.enter_context(torch_private.without_compiler())
-        else:
-            operation = _operation_named(op)
-            _require_routable(operation, via)
-            made = Detour(str(operation), via)
-            for each in _overloads_of(operation, via):
-                stack.enter_context(_routed(each, made))
-        _kept.add(made)
-        stack.callback(_kept.discard, made)
+        for each in targets:
+            stack.enter_context(_routed(each, made))
         made.undo.enter_context(stack.pop_all())
     return made
+
+
+def installed() -> list[Detour]:
+    return list(dict.fromkeys(each for detours, _ in _installed.values() for each in detours))

@@ -26,9 +26,14 @@ def _linear_backward(x: Tensor, upstream: Tensor, weight: Tensor, wanted: list[b
     )
 
 
+def _batched_product(a: Tensor, b: Tensor) -> Tensor:
+    products = [x.mm(y) for x, y in zip(a, b, strict=True)]
+    return torch.stack(products) if products else a.new_empty(0, a.shape[1], b.shape[2])
+
+
 _OWN: dict[str, Callable[..., Any]] = {
     "aten.mm.default": lambda a, b: torch.bmm(a[None], b[None])[0],
-    "aten.bmm.default": lambda a, b: torch.stack([x.mm(y) for x, y in zip(a, b, strict=True)]),
+    "aten.bmm.default": _batched_product,
     "aten.linear_backward.default": _linear_backward,
 }
 

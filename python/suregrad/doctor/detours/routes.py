@@ -194,8 +194,13 @@ def _each(result: Any, change: Callable[[Any], Any]) -> Any:
 
 def _finish(via: str, operation: Any, given: Arguments, result: Any, written: list[Tensor]) -> Any:
     """`written` has the new values of the tensors that the call changes."""
-    changed = changed_by(operation, given)
-    for old, new in zip(changed, written, strict=True):
+    is_out = any(x.is_out for x in torch_private.schema(operation).arguments)
+    for old, new in zip(changed_by(operation, given), written, strict=True):
+        if not ((is_out or old.shape == new.shape) and torch.can_cast(new.dtype, old.dtype)):
+            raise RuntimeError(
+                f"{operation} cannot write {new.dtype} of shape {list(new.shape)} to a tensor of "
+                f"{old.dtype} and shape {list(old.shape)}."
+            )
         if old is not new:
             (old if old.shape == new.shape else old.resize_(new.shape)).copy_(new)
     returns = torch_private.schema(operation).returns

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from suregrad._core import storage
 from suregrad.backends.interface import Head
 from suregrad.doctor import host, scan
 from suregrad.doctor.host import Array
@@ -70,8 +71,15 @@ class _Moved(Playback):
     def leaf(self, ref: Ref, values: Tensor) -> Tensor:
         if ref.leaf not in self.shifts or not self.step:
             return values
-        moved = values.new_empty_strided(values.shape, values.stride()).copy_(values)
-        return moved.add_(self.shifts[ref.leaf].values().to(values.device), alpha=self.step)
+        # In the order of memory, since a device's strided operations are the ones that go wrong.
+        layout, memory = (values.shape, values.stride()), ((storage.span(values),), (1,))
+        shift = self.shifts[ref.leaf].values()
+        if not values.is_contiguous():
+            laid_out = torch.zeros(memory[0], dtype=shift.dtype, device="cpu")
+            host.raw(laid_out.as_strided(*layout))[...] = host.raw(shift)
+            shift = laid_out
+        moved = values.as_strided(*memory).clone()
+        return moved.add_(shift.reshape(-1).to(values.device), alpha=self.step).as_strided(*layout)
 
     def instead(self, entry: Entry, args: list[Any]) -> Tensor | None:
         if self.dtype == torch.float64 and entry.name in _OWN_LOSSES:

@@ -9,10 +9,10 @@ import gc
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -21,12 +21,13 @@ from torch.optim import Optimizer
 
 from suregrad._core.text import first_line, printable
 from suregrad.distributed import world
-from suregrad.doctor.cure import Cure
+from suregrad.doctor.cure import Cure, Found
 from suregrad.doctor.replay import cures
 from suregrad.doctor.replay.state import live_instances
-from suregrad.doctor.report import CURES, DOES_NOT_CURE, Finding, Report
+from suregrad.doctor.report import CURES, DOES_NOT_CURE, Report
 from suregrad.doctor.tools.script_steps import Outcome, Script, check_script, outermost
 
+Result = TypeVar("Result")
 _NOT_REPEATED = "could not be tried (the fault did not come again when the script was run anew)"
 
 
@@ -37,7 +38,7 @@ class _Start(NamedTuple):
     environment: dict[str, str]
     seed: int
 
-    def _call(self, function: Callable[..., Report], *arguments: Any) -> Report:
+    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         os.chdir(self.folder)
         os.environ.clear()
         os.environ.update(self.environment)
@@ -45,7 +46,7 @@ class _Start(NamedTuple):
         multiprocessing.set_start_method(None, force=True)  # the script's workers start as usual
         return function(*arguments)
 
-    def anew(self, purpose: str, function: Callable[..., Report], *arguments: Any) -> Report:
+    def anew(self, purpose: str, function: Callable[..., Result], *arguments: Any) -> Result:
         print(f"suregrad: running the script again, {printable(purpose)}", file=sys.stderr)
         gc.collect()
         if torch.cuda.is_initialized():
@@ -92,38 +93,24 @@ def _try_cures(start: _Start, script: Script, outcome: Outcome) -> dict[str, str
     return tried
 
 
-def _cured(script: Script, compile_fault: Finding | None = None) -> Outcome:
-    with Cure() as cure:
-        if compile_fault is not None:
-            cure.run_eagerly(compile_fault)
+def _cured(script: Script, known: Sequence[Found] = ()) -> tuple[Outcome, list[Found]]:
+    with Cure(known) as cure:
         outcome = check_script(script, cure)
         cure.conclude(outcome.report)
-    return outcome
-
-
-def _eagerly(script: Script, compile_fault: Finding) -> Report:
-    return _cured(script, compile_fault).report
-
-
-def _has_other_ranks() -> bool:
-    """The script may have left its process group on the way out, so the launcher is asked too."""
-    launched = os.environ.get("WORLD_SIZE", "1") != "1"
-    return launched or (world.is_distributed() and torch.distributed.get_world_size() > 1)
+    return outcome, cure.found
 
 
 def run_script(script: Script, cure: bool = False) -> Report:
     """With `cure`, the script goes on with a detour round each faulty operation."""
     start = _Start(os.getcwd(), dict(os.environ), torch.initial_seed())
-    outcome = _cured(script) if cure else check_script(script)
-    report = outcome.report
-    if not (outcome.known or outcome.to_try):
-        return report
-    finding = report.errors[0]
-    if _has_other_ranks():
-        report.unchecked.append(cures.ONE_PROCESS)
-        cures.record(finding, outcome.known)
-    elif cure and finding.kind == "compile_mismatch":
-        return start.anew(f"without compiling. {finding.message}", _eagerly, script, finding)
-    else:
-        cures.record(finding, outcome.known | _try_cures(start, script, outcome))
-    return report
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # as a launcher such as torchrun says
+    outcome, found = _cured(script) if cure else (check_script(script), [])
+    is_alone &= not world.is_distributed() or torch.distributed.get_world_size() == 1
+    while outcome.must_restart and is_alone:
+        purpose = "with the detours from its first line on"
+        outcome, found = start.anew(purpose, _cured, script, found)
+    if outcome.known or outcome.to_try:
+        tried = _try_cures(start, script, outcome) if is_alone else {}
+        cures.record(outcome.report.errors[0], outcome.known | tried)
+        outcome.report.unchecked += [] if is_alone else [cures.ONE_PROCESS]
+    return outcome.report

@@ -26,11 +26,12 @@ from suregrad.doctor.arguments import Folder
 from suregrad.doctor.checks.bad_sharding import NOT_RUN, live_findings
 from suregrad.doctor.checks.compile_mismatch import judge_later_step
 from suregrad.doctor.cure import Cure
+from suregrad.doctor.cure.preparation import Preparation
 from suregrad.doctor.progress import Progress
 from suregrad.doctor.replay import cures
 from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.state import live_instances
-from suregrad.doctor.report import BACKWARD, FORWARD, WARNING, Finding, Report
+from suregrad.doctor.report import BACKWARD, ERROR, FORWARD, WARNING, Finding, Report
 from suregrad.doctor.trace.backward import around_backward
 from suregrad.doctor.trace.events import Listener
 from suregrad.doctor.trace.inventory import Inventory, groups_of, unwrapped
@@ -44,8 +45,9 @@ _MOST_PASSES, _MOST_EXTRA_STEPS = 512, 16
 _UNVERIFIED_GRAPH = Finding(
     "compile_mismatch",
     WARNING,
-    "Compiled code may call a faulty kernel past its detour, and a script's cannot be compared.",
-    "preflight(..., cure=True) compares it, and keeps it compiled if it is right.",
+    "A script's compiled steps cannot be compared with eager ones, and may pass a detour by. "
+    "preflight(..., cure=True) compares them, and keeps them compiled if they are right.",
+    "",
 )
 
 
@@ -63,6 +65,7 @@ class Outcome(NamedTuple):
     known: dict[str, str]  # what came of the ways that these steps have shown
     to_try: list[str]
     devices: set[str]
+    must_restart: bool = False  # with the detours that were found, from its first line on
 
 
 class ScriptError(RuntimeError):
@@ -103,6 +106,9 @@ class _ScriptRun(Listener):
         self._awaited = AwaitedStep(_script_frames)
         self._tracer = Tracer(self.trace, [*self._checks, self._awaited, self], progress)
         self._tracer.operations.wants = self._wants
+        self._preparation = Preparation(cure) if cure else None
+        self._tracer.operations.run_unwanted = self._preparation.run if self._preparation else None
+        self.must_restart = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._tracer.tracing())
         self._earlier_optimizers = live_instances(Optimizer)
@@ -119,17 +125,19 @@ class _ScriptRun(Listener):
             root, known = outermost(module), len(self._inventory.modules)
             self._inventory.add_model(root, f"{type(root).__name__}{known}" if known else "")
             self._is_training = True
-            self._check_sharding(root)
+            if self.has_wrong_units(root):
+                raise _Stop
 
-    def _check_sharding(self, model: nn.Module) -> None:
+    def has_wrong_units(self, model: nn.Module) -> bool:
         """With wrong FSDP units the step would crash on some ranks, and hang on the others."""
         with torch_private.unobserved():
             found = live_findings(model)
         self._sharding += found
-        if found and fsdp.units_in(model):
-            verified = {"parameter": len(list(model.parameters()))}
-            self._report = Report(self._sharding, unchecked=[NOT_RUN], verified=verified)
-            raise _Stop
+        if not (found and fsdp.units_in(model)):
+            return False
+        verified = {"parameter": len(list(model.parameters()))}
+        self._report = Report(self._sharding, unchecked=[NOT_RUN], verified=verified)
+        return True
 
     def _find_optimizers(self) -> None:
         gc.collect()
@@ -213,6 +221,8 @@ class _ScriptRun(Listener):
             review = checks.Review(self.trace, complete)
             self._report = checks.conclude(self._checks, review, self._script.save_to)
             self._report.findings[:0] = self._sharding
+            self._tracer.operations.run_unwanted = None
+            self._report_spoilt_preparation(self._report)
             if self._will_compile():
                 self._report.unchecked.append(
                     "the compiled model's values: its operations were checked eagerly, and later "
@@ -220,8 +230,16 @@ class _ScriptRun(Listener):
                 )
         return self._report
 
+    def _report_spoilt_preparation(self, report: Report) -> None:
+        spoilt = self._preparation.spoilt() if self._preparation and report.ok else []
+        for made in (x for x in self._cure.detours if x.op in spoilt) if self._cure else ():
+            message = f"{made.fault} The script also called it before training, with no detour."
+            fix = f"Put {made.line} at the top of the script."
+            report.findings.insert(0, Finding("wrong_result", ERROR, message, fix, op=made.op))
+            self.must_restart = True
+
     def _will_compile(self) -> bool:
-        return self.trace.locator.saw_compiled_call and not (self._cure and self._cure.detours)
+        return self.trace.locator.saw_compiled_call and not self._cure
 
     def _end(self) -> None:
         """Stops the script, or else lets it go on untraced."""
@@ -276,8 +294,16 @@ def _show_failure(error: BaseException, script: Path) -> None:
     traceback.print_exception(type(error), error, trace)
 
 
+def _model_that_raised(error: BaseException) -> nn.Module | None:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    calls = (x.f_locals["self"] for x in frames if x.f_code is torch_private.MODULE_CALL)
+    return next(map(outermost, calls), None)
+
+
 def _outcome(run: _ScriptRun, report: Report) -> Outcome:
     seen = run.trace.operations
+    if run.must_restart:
+        return Outcome(report, {}, [], seen.devices, must_restart=True)
     if not report.errors or report.errors[0].kind not in cures.CURABLE:
         return Outcome(report, {}, [], seen.devices)
     known = cures.known_outcomes(run.trace, report.errors[0])
@@ -300,6 +326,10 @@ def check_script(script: Script, cure: Cure | None = None) -> Outcome:
         except SystemExit as ending:
             failure = f"SystemExit: {ending.code}" if ending.code else None
         except Exception as error:
+            # FSDP refuses some plans before the model's first operation.
+            model = None if run.trace.inventory.modules else _model_that_raised(error)
+            if model is not None and run.has_wrong_units(model):
+                return _outcome(run, run.report())
             _show_failure(error, path)
             failure = first_line(error)
     report = run.report(complete=failure is None)

@@ -32,6 +32,7 @@ class OperationTracer(torch_private.DispatchMode):
         self._menders = [x for x in listeners if type(x).mend_result is not Listener.mend_result]
         # Whether to trace a call. `suregrad run` leaves out all that comes before training starts.
         self.wants: Callable[[Place], bool] = lambda place: True
+        self.run_unwanted: Callable[[OperationCall], Any] | None = None  # in place of the kernel
         self.on_overflow: Callable[[], None] = lambda: None
         self._parameters_read: set[Tensor] = set()
         self._model_call: ModelCall | None = None
@@ -50,11 +51,14 @@ class OperationTracer(torch_private.DispatchMode):
         if any(map(host.is_wrapper, inputs)):
             return NotImplemented  # the subclass turns it into operations on plain tensors
         place = self.trace.locator.here()
-        if not self.wants(place) or operation.namespace in ("profiler", "prim"):
+        is_wanted = self.wants(place)
+        if not (is_wanted or self.run_unwanted) or operation.namespace in ("profiler", "prim"):
             return operation(*args, **given.kwargs)
         about = operations.describe(operation)
         grad_enabled = torch.is_grad_enabled()
         call = OperationCall(self.trace, operation, about, given, inputs, place, grad_enabled)
+        if not is_wanted and self.run_unwanted:
+            return self.run_unwanted(call)
         self.trace.operations.note(about, inputs)
         if place.phase == FORWARD:
             self._note_model_call(call)

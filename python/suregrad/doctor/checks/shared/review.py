@@ -17,10 +17,11 @@ from suregrad.doctor.trace.places import Site
 from suregrad.doctor.trace.record import Trace
 
 FREEZE = "If that is meant, freeze them with requires_grad_(False)."
+TRY_A_CURE = "preflight(..., cure=True) and suregrad run --cure look for a detour round it. Or else"
 KERNEL_FIX = (
-    "The kernel is at fault, not your model. preflight(..., cure=True) and suregrad run --cure "
-    "look for a detour round it. If there is none, avoid this operation, or change the version of "
-    "torch or of the device's backend. To report it, save a reproducer with save_to= or --save-to."
+    f"The kernel is at fault, not your model. {TRY_A_CURE} avoid this operation, or change the "
+    "version of torch or of the device's backend. To report it, save a reproducer with save_to= or "
+    "--save-to."
 )
 
 
