@@ -67,8 +67,8 @@ def _describe(actual: host.Array, expected: Value, wrong: host.Array, at: tuple[
         return f"gave only zeros, wrong in {share}"
     if not np.isfinite(actual[at]):
         return f"gave {'NaN' if np.isnan(actual[at]) else 'Inf'} for {share}"
-    ratios = np.real_if_close(actual[wrong] / (expected.value[wrong] + 0.0))
-    alike = ratios.size > 3 and np.isfinite(ratios).all()
+    ratios = actual[wrong] / (expected.value[wrong] + 0.0)
+    alike = ratios.size > 3 and np.isfinite(ratios).all() and not np.iscomplexobj(ratios)
     if alike and ratios.std() < min(0.01 * abs(ratios.mean()), 0.5 * abs(ratios.mean() - 1)):
         return f"gave {ratios.mean():.4g} times the right result in {share}"
     return f"was wrong in {share}"
