@@ -103,8 +103,11 @@ class OperationCapture:
                 'print("The result is", "not finite." if faulty else "finite.")\n'
             )
         if mismatch.witness is None:
+            if mismatch.expected_kind is None:
+                raise Unverifiable("no single value shows the fault")
             return (
-                "found = str(results[0].dtype), list(results[0].shape)\n"
+                f"wrong = results[{mismatch.item or mismatch.number}]\n"
+                "found = str(wrong.dtype), list(wrong.shape)\n"
                 f"expected = {mismatch.expected_kind!r}\n"
                 'print("The result is", found, "and must be", expected)\n'
                 "faulty = found != expected\n"
@@ -115,7 +118,7 @@ class OperationCapture:
             item = "" if mismatch.item is None else f"[{mismatch.item}]"
             result = f"args[{written(number)}]{item}"
         return (
-            f"found = float(torch.as_tensor({result}).cpu()[{tuple(position)!r}])\n"
+            f"found = torch.as_tensor({result}).cpu()[{tuple(position)!r}].item()\n"
             f"expected, tolerance = {right!r}, {tolerance!r}  # from float64\n"
             f'print("At {position} the result is", found, "and must be", expected)\n'
             "faulty = found != expected and not abs(found - expected) <= tolerance\n"

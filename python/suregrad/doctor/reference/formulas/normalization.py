@@ -165,7 +165,8 @@ def _groups(groups_at: int, given: Arguments) -> list[Split]:
 def _grouped(x: Value, per_group: int, *vectors: Value | None) -> list[Any]:
     """x as [batch, group, channel, position], and vectors over the channels to match."""
     shaped = [None if each is None else each.reshape(-1, per_group, 1) for each in vectors]
-    return [x.reshape(x.shape[0], x.shape[1] // per_group, per_group, -1), *shaped]
+    positions = math.prod(x.shape[2:])
+    return [x.reshape(x.shape[0], x.shape[1] // per_group, per_group, positions), *shaped]
 
 
 @rule("native_group_norm", functools.partial(_groups, 6))
