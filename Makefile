@@ -5,6 +5,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 # Threads that spin while they wait would take the cores from the other test workers.
 test-python test-sweeps test-pocl test-oldest: export OMP_WAIT_POLICY = passive
+# To save time, the losses' other tests leave out the audit of each new kind of call.
+test-sweeps: export SUREGRAD_TEST_AUDITS = 1
 
 MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from suregrad._core import torch_private
+from suregrad.backends import first_use
 from suregrad.doctor import host
 from suregrad.doctor.detours import decompositions, routes
 from suregrad.doctor.reference import operations
@@ -117,6 +118,7 @@ def _routed(target: Any, made: Detour) -> Iterator[None]:
             stack.close()
             del _installed[target]
         detours.remove(made)
+        first_use.forget()  # our losses may have passed their checks only thanks to it
 
 
 def detour(op: str, via: str) -> Detour:
