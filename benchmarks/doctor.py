@@ -1,6 +1,6 @@
 """What the doctor costs: a pre-flight, a Monitor, the scan, and inspecting a checkpoint.
 
-Usage: PYTHONPATH=examples python benchmarks/doctor.py [--model NAME]
+Usage: PYTHONPATH=examples python benchmarks/doctor.py [--model NAME] [--demo-only]
 """
 
 import argparse
@@ -118,14 +118,18 @@ def inspect_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    name = parser.parse_args().model
-    scan_speed()
-    inspect_memory()
+    parser.add_argument("--demo-only", action="store_true", help="only the demo's batch, with LoRA")
+    options = parser.parse_args()
+    name = options.model
     model = transformers.AutoModelForCausalLM.from_pretrained(name).float().train()
     batch = answer_batch(model.config.vocab_size)
-    training_costs("full, 4 x 384", model, batch, diagnose=False)
-    training_costs("LoRA, 4 x 384", model := lora(model), batch, diagnose=True)
-    training_costs("LoRA, the demo's batch", model, demo_batch(name), diagnose=True)
+    if not options.demo_only:
+        scan_speed()
+        inspect_memory()
+        training_costs("full, 4 x 384", model, batch, diagnose=False)
+    training_costs("LoRA, the demo's batch", model := lora(model), demo_batch(name), diagnose=True)
+    if not options.demo_only:
+        training_costs("LoRA, 4 x 384", model, batch, diagnose=True)
 
 
 if __name__ == "__main__":

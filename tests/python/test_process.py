@@ -203,7 +203,10 @@ def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):
     "workload",
     [
         Workload("trained", 512, 96, 200_000),
-        Workload("trained-bf16", 512, 96, 200_000, "bfloat16", softcap=30.0),
+        pytest.param(
+            Workload("trained-bf16", 512, 96, 200_000, "bfloat16", softcap=30.0),
+            marks=pytest.mark.sweep,
+        ),
         Workload("frozen-fp16", 512, 96, 200_000, "float16", frozen=True, reduction="none"),
     ],
     ids=lambda workload: workload.name,

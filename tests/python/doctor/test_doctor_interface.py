@@ -1,6 +1,7 @@
 """What callers rely on: the arguments of `diagnose`, its errors, and the report's JSON."""
 
 import json
+import math
 import pickle
 from unittest.mock import ANY
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import suregrad
-from setups import classifier, mlp, zero_nll_backward
+from setups import Apply, classifier, mlp, zero_nll_backward
 
 
 def test_preflight_raises_with_the_report():
@@ -45,6 +46,9 @@ def test_the_json_is_that_of_version_1():
         "ok": False,
         "unchecked": report.unchecked,
         "verified": {"operation": ANY, "custom gradient": 0, "parameter": 4},
+        "complete": True,
+        "share": 1,
+        "detours": [],
     }
     assert finding == {
         "kind": "wrong_result",
@@ -60,6 +64,19 @@ def test_the_json_is_that_of_version_1():
         "cures": {"float32": "does not cure it"},
         "reproducer": None,
     }
+
+
+def test_the_first_line_gives_the_share_that_was_verified():
+    @torch.library.custom_op("first_line::opaque", mutates_args=())
+    def opaque(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    opaque.register_autograd(lambda ctx, upstream: upstream)
+    report = suregrad.diagnose(*classifier(mlp(Apply(opaque))))
+    calls = report.verified["operation"]
+    assert report.share == calls / (calls + 2)
+    assert f"It verified {math.floor(report.share * 1000) / 10:g}% of" in str(report).split("\n")[0]
+    assert "99.9%" in str(suregrad.Report(verified={"operation": 1}, share=0.99999))
 
 
 def test_what_does_not_apply_keeps_its_key_in_the_json():

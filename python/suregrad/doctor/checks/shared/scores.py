@@ -116,7 +116,8 @@ def _of_own_loss(entry: Entry, upstream: Array) -> Iterator[Score]:
         divisor = constant(options.divisor)
         weights /= float(weights.sum() if divisor is None else divisor) or 1.0
     if upstream.size in (1, labels.size):
-        upstream = weights.reshape(-1) * upstream
+        with np.errstate(invalid="ignore"):  # an Inf upstream is another check's to report
+            upstream = weights.reshape(-1) * upstream
         yield from _labelled(entry, head.input, -1, labels, weights != 0, upstream)
 
 
