@@ -74,7 +74,8 @@ def test_the_first_line_gives_the_share_that_was_verified():
     opaque.register_autograd(lambda ctx, upstream: upstream)
     report = suregrad.diagnose(*classifier(mlp(Apply(opaque))))
     calls = report.verified["operation"]
-    assert report.share == calls / (calls + 2)
+    assert ["(2 calls)" in line for line in report.unchecked] == [True, True]  # and its Function
+    assert report.share == calls / (calls + 4)
     assert f"It verified {math.floor(report.share * 1000) / 10:g}% of" in str(report).split("\n")[0]
     assert "99.9%" in str(suregrad.Report(verified={"operation": 1}, share=0.99999))
 
