@@ -16,7 +16,7 @@ STAMP := $(VENV)/.suregrad-$(firstword $(shell echo '$(CURDIR)' | cksum))
 LIBRARY_SOURCES := pyproject.toml scripts/trainers.txt CMakeLists.txt $(shell find cmake include src -type f)
 C_FILES := $(shell find include src tests examples python -name '*.[ch]' -o -name '*.cu')
 
-.PHONY: help demo bench test test-c test-sanitized test-python test-all test-platforms \
+.PHONY: help demo bench install test test-c test-sanitized test-python test-all test-platforms \
 	test-sweeps test-fuzz test-pocl test-gpu test-oldest lint format clean
 .NOTPARALLEL:
 
@@ -38,6 +38,9 @@ demo: $(STAMP)-demo
 
 bench: $(STAMP)-demo
 	'$(BIN)/suregrad' bench $(ARGS)
+
+# All that the tests need, without running them.
+install: $(STAMP)-test
 
 test: test-c test-python
 
@@ -77,7 +80,8 @@ test-gpu: $(STAMP)-test
 # Packages, C programs and the other kernel sets do not depend on torch's version, so are left out.
 test-oldest: .venv-oldest/.suregrad
 	SUREGRAD_TEST_ONE_ISA=1 PATH='$(CURDIR)/.venv-oldest/bin':"$$PATH" python -m pytest -q $(WORKERS) \
-		-k 'not test_packaging and not build_c_programs and not test_kernel_sets' $(ARGS)
+		-k 'not test_packaging$(foreach name,build_c_programs test_kernel_sets $(LEAVE_OUT), and not $(name))' \
+		$(ARGS)
 
 lint: $(STAMP)-lint
 	@clang-format --dry-run --Werror $(C_FILES)

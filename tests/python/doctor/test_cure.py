@@ -49,6 +49,7 @@ def routes(report):
     return [(x.op, x.via) for x in report.detours]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", CURES, ids=lambda x: x.__name__)
 def test_a_fault_is_cured_by_the_cheapest_detour_and_training_follows_the_healthy_curve(fault):
     healthy, setup = losses_of(*make()), make()

@@ -10,7 +10,6 @@ import torch
 from torch.nn import functional as F
 
 aten = torch.ops.aten
-_CPU = torch._C.DispatchKey.CPU
 _installed = contextlib.ExitStack()
 
 
@@ -20,11 +19,12 @@ def install(*faults):
 
 
 @contextlib.contextmanager
-def _replaced(operation, kernel):
+def cpu_kernel(name, replacement):
+    """Replaces one of torch's own CPU kernels."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library = torch.library.Library("aten", "IMPL")
-        library.impl(operation, kernel, "CPU")
+        library.impl(name, replacement, "CPU")
     try:
         yield
     finally:
@@ -39,7 +39,7 @@ def zero_gradient_per_token():
         aten.nll_loss_backward(upstream, input, target, weight, reduction, *rest, grad_input=out)
         return out.zero_() if reduction == 0 else out
 
-    return _replaced(aten.nll_loss_backward.default, kernel)
+    return cpu_kernel(aten.nll_loss_backward.default, kernel)
 
 
 def float_times_bool():
@@ -50,7 +50,7 @@ def float_times_bool():
         product = torch.mul(a, b, out=torch.empty(0, dtype=dtype))
         return product.bool() if getattr(b, "dtype", None) == torch.bool else product
 
-    return _replaced(aten.mul.Tensor, kernel)
+    return cpu_kernel(aten.mul.Tensor, kernel)
 
 
 def update_skips_strided():
@@ -59,7 +59,7 @@ def update_skips_strided():
     def kernel(x, a, b, *, value=1):
         return torch.addcdiv(x, a, b, value=value, out=x) if x.is_contiguous() else x
 
-    return _replaced(aten.addcdiv_.default, kernel)
+    return cpu_kernel(aten.addcdiv_.default, kernel)
 
 
 def softmax_of_some_lengths():
@@ -69,7 +69,7 @@ def softmax_of_some_lengths():
         result = aten._softmax(x, dim, half_to_float, out=torch.empty(0, dtype=x.dtype))
         return result.roll(1, dim) if x.shape[dim] % 4 else result
 
-    return _replaced(aten._softmax.default, kernel)
+    return cpu_kernel(aten._softmax.default, kernel)
 
 
 def attention_of_nan():
@@ -78,7 +78,7 @@ def attention_of_nan():
     def kernel(query, *rest, **options):
         return torch.full_like(query, torch.nan), query.new_zeros(query.shape[:3]).float()
 
-    return _replaced(aten._scaled_dot_product_flash_attention_for_cpu.default, kernel)
+    return cpu_kernel(aten._scaled_dot_product_flash_attention_for_cpu.default, kernel)
 
 
 def gelu_of_nan_in_16_bits():
@@ -88,19 +88,19 @@ def gelu_of_nan_in_16_bits():
         result = aten.gelu(x, approximate=approximate, out=torch.empty_like(x))
         return result if x.dtype != torch.bfloat16 else result.fill_(torch.nan)
 
-    return _replaced(aten.gelu.default, kernel)
+    return cpu_kernel(aten.gelu.default, kernel)
 
 
 def wrong_exponential():
     """No detour helps on the CPU: torch's decomposition of exp is exp."""
-    return _replaced(aten.exp.default, lambda x: F.softplus(x))
+    return cpu_kernel(aten.exp.default, lambda x: F.softplus(x))
 
 
 def doubled_logsumexp():
     def kernel(x, dims, keepdim=False):
         return torch.logsumexp(x, dims, keepdim, out=x.new_empty(0)).mul_(2)
 
-    return _replaced(aten.logsumexp.default, kernel)
+    return cpu_kernel(aten.logsumexp.default, kernel)
 
 
 def compiler_of_nan(graph, inputs):

@@ -1,7 +1,5 @@
 """Small models with a step and an optimizer, and ways to break a kernel under them."""
 
-import contextlib
-import warnings
 from typing import Any, NamedTuple
 
 import peft
@@ -11,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import suregrad
+from faulty_kernels import cpu_kernel
 
 VOCAB = 97
 SIZES = {
@@ -96,19 +95,6 @@ def answer_batch(model):
     labels[:, :8] = labels[:, 14:] = -100
     weights[:, 8], weights[:, 9:11] = 15.0, 5.0
     return tokens, labels, weights
-
-
-@contextlib.contextmanager
-def cpu_kernel(name, replacement):
-    """Replaces one of torch's own CPU kernels."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library = torch.library.Library("aten", "IMPL")
-        library.impl(name, replacement, "CPU")
-    try:
-        yield
-    finally:
-        library._destroy()
 
 
 def zero_nll_backward():

@@ -48,6 +48,9 @@ class OperationTracer(torch_private.DispatchMode):
         if torch_private.schema(operation) is None:
             self.trace.operations.skipped[str(operation), "it hides its operations"] += 1
             return operation(*args, **given.kwargs)
+        if operation is torch.ops.aten._conj.default and not inputs:
+            # The 1j of `x * 1j`, in backward. torch 2.4 cannot pass it on from a dispatch mode.
+            return torch.tensor(args[0].conjugate(), dtype=torch.complex128, device="cpu")
         if any(map(host.is_wrapper, inputs)):
             return NotImplemented  # the subclass turns it into operations on plain tensors
         place = self.trace.locator.here()
