@@ -19,6 +19,8 @@ from suregrad.doctor.reference.values import Stored
 
 # The later results of such operations are kept for backward, and each device has its own layout.
 _KERNELS = ("_", "native_", "cudnn_", "miopen_", "mkldnn_", "mps_", "batch_norm_", "embedding_bag")
+# All their results are such state, which a GPU keeps in float32.
+_STATISTICS = "batch_norm_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"
 
 
 class Kind(NamedTuple):
@@ -193,7 +195,8 @@ def _dtype_by_formula(
         return value.dtype if isinstance(value, Stored) else torch.int64
     if not (value.is_float and floats) or operations.describe(operation).name == "bincount":
         return found
-    allowed: Sequence[torch.dtype] = [*floats, *([torch.float32] if expected.number else [])]
+    is_state = expected.number or operations.describe(operation).name in _STATISTICS
+    allowed: Sequence[torch.dtype] = [*floats, *([torch.float32] if is_state else [])]
     return found if found.to_real() in [each.to_real() for each in allowed] else floats[0]
 
 

@@ -82,6 +82,17 @@ def test_each_wrong_shift_is_named(rows, labels, words):
     assert words in only_error(setup, "bad_labels", steps=1).message
 
 
+def test_a_token_whose_embedding_is_zero_is_no_sign_of_a_wrong_shift():
+    model = language_model(causal())
+    ids = torch.randperm(VOCAB)[:36].view(3, 12)
+    model[0].weight.data[ids[:, 5:8]] = 0  # as the pad id's is, which may also stand for unknowns
+
+    def step():
+        return by_cross_entropy(model, model[1](model[0](ids))[:, :-1], ids[:, 1:])
+
+    assert suregrad.diagnose(model, step, steps=1).findings == []
+
+
 def test_a_model_that_shifts_its_own_inputs_needs_no_shifted_labels():
     model = language_model(causal())
     model[0] = nn.Sequential(model[0], Apply(lambda x: F.pad(x, (0, 0, 1, -1))))

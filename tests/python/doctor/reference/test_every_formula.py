@@ -78,6 +78,8 @@ def torch_has(name):
 
 def spoilt(x):
     """Wrong versions of a result, by name. Only those that differ from it are kept."""
+    if not x.numel():
+        return {}
     if x.dtype == torch.bool:
         wrong = {"negated": ~x, "zeroed": x & False, "filled": x | True}
     else:
@@ -127,6 +129,14 @@ class Call:
             return not isinstance(tree_leaves(self.result)[place], torch.Tensor)
         return False
 
+    def _has_either_sign(self, place):
+        """Draws that are symmetric about 0, as a layer's first weights are, have too."""
+        name, x = formula_name(self.operation), self.outputs[place]
+        is_symmetric = (
+            name in ("uniform", "normal.") and x.float().mean().abs() < x.float().std() / 4
+        )
+        return is_symmetric or place in EITHER_SIGN.get(name, ())
+
     def failures(self):
         """The healthy result comes first and last, since the doctor's samples get thinner."""
         name = formula_name(self.operation)
@@ -134,7 +144,7 @@ class Call:
         for place, output in enumerate(self.outputs):
             if place not in NOT_COMPARED.get(name, ()) and not self._is_unused(place):
                 for how, wrong in spoilt(output).items():
-                    if how == "negated" and place in EITHER_SIGN.get(name, ()):
+                    if how == "negated" and self._has_either_sign(place):
                         healthy.append(self.verdict(place, wrong))
                     elif not self.verdict(place, wrong).mismatch:
                         yield f"{name}: output {place} passes when {how}"

@@ -46,6 +46,16 @@ def _sketch(values: Tensor, features: int) -> Array:
     return host.values(few).reshape(-1, few.shape[-1])
 
 
+def _disturb(values: Tensor, where: Array) -> None:
+    """Signs and zeros stay, so that no input leaves the range that the model can take."""
+    found = host.values(values)
+    sizes = np.abs(found).reshape(*where.shape, -1).max(-1)
+    # No factor changes a vector of zeros, such as the pad id's. So it becomes another token's.
+    found[where & (sizes == 0)] = found[np.unravel_index(sizes.argmax(), sizes.shape)]
+    found[where] *= np.random.default_rng(0).uniform(0.3, 1.7, found.shape)[where]
+    values.copy_(torch.from_numpy(found).to(values.dtype))
+
+
 class Influence(Playback):
     """With `batch_first`, sums and means over the first dimension are held as batch norm's are."""
 
@@ -71,11 +81,7 @@ class Influence(Playback):
     def after(self, entry: Entry) -> None:
         results = [x for x in entry.results if x is not None and x.slot in self._memory]
         if entry is self._source.entry and self._disturbed is not None:
-            values = self.view(results[0].slot, self._source.layout)
-            # Signs and zeros stay, so that no input leaves the range that the model can take.
-            noise = np.random.default_rng(0).uniform(-0.7, 0.7, values.shape)
-            noise *= self._disturbed.reshape(*self._disturbed.shape, *[1] * (values.ndim - 2))
-            values.copy_(values * torch.from_numpy(1 + noise).to(values.dtype).to(values.device))
+            _disturb(self.view(results[0].slot, self._source.layout), self._disturbed)
         elif self._batch_first and _is_over_batch(entry, self._source.grid):
             views = [self.view(x.slot, x.layout) for x in results]
             for view, held in zip(

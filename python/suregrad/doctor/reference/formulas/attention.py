@@ -23,6 +23,7 @@ from suregrad.doctor.reference.values import (
 # An exponential that is about to be rounded to 16 bits may be rough: torch's CPU kernel takes it
 # from a cubic, which is off by up to 1.1e-4. That shows in the float32 logsumexp.
 _ROUGH_EXPONENTIAL = 2.0**-12
+_HUGE_MASK = 1e3  # models use -1e4, -1e9 and the dtype's least number
 _MOST_COPIES = 1 << 16  # counting more would make long sequences too large to check
 
 
@@ -115,7 +116,8 @@ def backward(sample: Sample, wanted: Collection[int]) -> dict[int, Value]:
         p = where(scores.value == -np.inf, 0.0, exp(scores - given["row_logsumexp"]))
     # In a row that a huge finite number masks throughout, the logsumexp has lost the row's length.
     # Its probabilities are then all off the same way, and their errors do not average out.
-    is_lost = ~(p.errors < np.fmax(p.value, 1.0))
+    is_masked = ~(given["row_logsumexp"].value > -_HUGE_MASK)
+    is_lost = is_masked & ~(p.errors < np.fmax(p.value, 1.0))
     p = _probabilities(p)
     if is_lost.any():
         p = p.loosened(np.where(is_lost, math.sqrt(max(p.shape[-2:])) * p.errors, 0.0))

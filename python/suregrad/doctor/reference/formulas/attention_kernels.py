@@ -203,7 +203,8 @@ class _Call(_Kernel):
             mask = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] > 1 else mask
             given["attn_mask"] = mask[..., kept] if mask.ndim and mask.shape[-1] > 1 else mask
         visible = self._visible(self.rows[rows], columns)
-        rounds_scores = "mps" in self.name or "overrideable" in self.name
+        # In backward, room for rounded scores would be so wide that zeros could pass.
+        rounds_scores = "mps" in self.name or self.name.endswith("overrideable")
         return attention.Sample(given, self.rows[rows], columns, visible, rounds_scores)
 
     def places(self, saved: Value | None) -> Array | None:
