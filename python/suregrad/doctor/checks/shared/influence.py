@@ -52,7 +52,8 @@ def _disturb(values: Tensor, where: Array) -> None:
     sizes = np.abs(found).reshape(*where.shape, -1).max(-1)
     # No factor changes a vector of zeros, such as the pad id's. So it becomes another token's.
     found[where & (sizes == 0)] = found[np.unravel_index(sizes.argmax(), sizes.shape)]
-    found[where] *= np.random.default_rng(0).uniform(0.3, 1.7, found.shape)[where]
+    factors = np.asarray(np.random.default_rng(0).uniform(0.3, 1.7, found.shape))
+    found[where] *= factors[where]
     values.copy_(torch.from_numpy(found).to(values.dtype))
 
 
