@@ -13,6 +13,7 @@ from suregrad.doctor.detours import decompositions
 from suregrad.doctor.reference import meta, operations
 from suregrad.doctor.reference.rules import Arguments
 from suregrad.doctor.report import Detour
+from suregrad.doctor.trace.events import tensors_in
 
 WAYS = CONTIGUOUS, FLOAT32, DECOMPOSITION, CPU = "contiguous", "float32", "decomposition", "cpu"
 _HALVES = torch.float16, torch.bfloat16
@@ -28,10 +29,6 @@ def _named(operation: Any, given: Arguments) -> dict[str, Any]:
     return torch_private.named_arguments(operation, *given)
 
 
-def _tensors(nested: Any) -> list[Tensor]:
-    return [each for each in operations.flat_results(nested) if isinstance(each, Tensor)]
-
-
 def computes_values(about: operations.Description) -> bool:
     """False for an operation that is about memory itself, and so cannot work on a copy."""
     moves_memory = about.reshapes_in_place or about.leaves_garbage or about.communicates
@@ -41,7 +38,7 @@ def computes_values(about: operations.Description) -> bool:
 def changed_by(operation: Any, given: Arguments) -> list[Tensor]:
     """The tensors that this call may write to."""
     named = _named(operation, given)
-    return _tensors([named.get(name) for name in torch_private.changed_arguments(operation)])
+    return tensors_in([named.get(name) for name in torch_private.changed_arguments(operation)])
 
 
 def _predicted(operation: Any, given: Arguments) -> Tensor | None:
