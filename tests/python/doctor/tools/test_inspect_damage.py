@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import pickletools
 import struct
 import tracemalloc
 import zipfile
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saved_files import SAVERS, errors, unread
-from suregrad.doctor.tools.checkpoints import pickles, spans
+from suregrad.doctor.tools.checkpoints import pickle_length, pickles, spans
 from suregrad.doctor.tools.checkpoints.spans import CheckpointError
 from suregrad.doctor.tools.inspection import inspect
 
@@ -148,6 +149,19 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(pickles, "MOST_STEPS", 100)
     torch.save(list(range(100)), tmp_path / "x")
     assert "more than 100 instructions, which is the limit" in unread(tmp_path / "x")
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("block", [400, 1 << 20])
+def test_too_many_instructions_are_refused_before_any_is_followed(protocol, block, monkeypatch):
+    values = [(n, n / 3, -(7**n), "é" * n, {n: np.dtype}, bytes(n), {n}) for n in range(50)]
+    data = pickle.dumps([*values, "the end of the list"], protocol)
+    steps = len(list(pickletools.genops(data)))
+    monkeypatch.setattr(pickle_length, "BLOCK", block)
+    assert pickles.Pickle(io.BytesIO(data + data), steps).steps == steps
+    monkeypatch.delattr(pickles.Pickle, "_follow")
+    with pytest.raises(CheckpointError, match="which is the limit"):
+        pickles.Pickle(io.BytesIO(data), steps - 9)
 
 
 PLAIN = st.recursive(

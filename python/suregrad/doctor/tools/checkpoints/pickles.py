@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from suregrad.doctor.tools.checkpoints.pickle_length import is_longer_than
 from suregrad.doctor.tools.checkpoints.spans import CheckpointError, check_size
 
 MOST_STEPS = 10_000_000  # a tensor takes about 30
@@ -110,9 +111,10 @@ class Pickle:
         self._memo: dict[int, Any] = {}
         start, most_steps = stream.tell(), most_steps or MOST_STEPS
         self.steps = 0
+        is_too_long = is_longer_than(most_steps, stream)
         for opcode, argument, position in pickletools.genops(stream):
             self.steps += 1
-            if self.steps > most_steps:
+            if is_too_long or self.steps > most_steps:
                 raise CheckpointError(
                     f"has a pickle of more than {most_steps:,} instructions, which is the limit"
                 )
