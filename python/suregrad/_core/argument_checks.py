@@ -10,6 +10,7 @@ from suregrad._core import torch_private
 
 MAX_SIZE = 2**31 - 1  # of a dimension, as SG_MAX_SIZE in suregrad.h
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+HALVES = (torch.bfloat16, torch.float16)
 INT64_MAX = 2**63 - 1
 
 

@@ -12,13 +12,19 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils import backend_registration
 
 import imitated_gpu
 import oracle
 import pocl
 import suregrad
-from support import GRADIENT_TOLERANCE, LOSS_TOLERANCE, assert_close, in_float64, run_python
+from support import (
+    GRADIENT_TOLERANCE,
+    LOSS_TOLERANCE,
+    assert_close,
+    in_float64,
+    needs_python_devices,
+    run_python,
+)
 from suregrad.backends import devices, first_use
 from suregrad.backends.gpu import runtime
 
@@ -148,10 +154,7 @@ def test_on_a_gpu(loss_of, dtype, backend):
         check_replays(loss_of, dtype, backend, "cuda", cuda_capture)
 
 
-@pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot define a device in Python",
-)
+@needs_python_devices
 @pytest.mark.parametrize("kernels", ["torch", *["pocl"] * ("SUREGRAD_TEST_POCL" in os.environ)])
 @pytest.mark.sweep
 def test_on_an_imitated_device(kernels):

@@ -5,10 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils import backend_registration
 
 import suregrad
-from support import Runner, assert_close, in_float64, random_problem, run_python
+from support import (
+    Runner,
+    assert_close,
+    in_float64,
+    needs_python_devices,
+    random_problem,
+    run_python,
+)
 
 
 def check_the_weighted_answer_loss(runner):
@@ -52,10 +58,7 @@ def test_a_faulty_cpu_kernel_does_not_reach_our_losses(backend):
         library._destroy()
 
 
-@pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot define a device in Python",
-)
+@needs_python_devices
 def test_an_imitated_device_without_float64():
     result = run_python(Path(__file__).with_name("on_imitated_device.py"))
     assert "all checks ran" in result.stdout

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import backend_registration
 
 import oracle
 import suregrad
@@ -22,6 +23,10 @@ GRADIENT_TOLERANCE = {
     torch.float64: 1e-10,
 }
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+needs_python_devices = pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot define a device in Python",
+)
 
 
 @dataclass(frozen=True)

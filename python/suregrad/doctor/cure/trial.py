@@ -46,7 +46,6 @@ class Trial:
         self._saved = {id(tensor): (tensor, host.copy(tensor)) for tensor in changed}
         devices = [tensor.device for tensor in call.inputs]
         self._random = RandomState(devices) if call.about.random else None
-        self._waits = [getattr(getattr(torch, x.type, None), "synchronize", None) for x in devices]
 
     def rewind(self) -> None:
         with torch_private.unobserved():
@@ -58,6 +57,13 @@ class Trial:
 
     def run(self) -> Any:
         return self.call.operation(*self.call.given.args, **self.call.given.kwargs)
+
+    def run_and_check(self) -> tuple[Any, Verdict]:
+        with torch_private.unobserved():
+            judge = Checker().begin(self.call.operation, self.call.given)
+        result = self.run()
+        with torch_private.unobserved():
+            return result, judge(result)
 
     def _outputs(self, result: Any) -> list[Tensor]:
         changed = [tensor for tensor, _ in self._saved.values()]
@@ -103,11 +109,8 @@ class Trial:
     def verdict_if_right(self) -> Verdict | None:
         """Runs the call again, with the detours that are installed now."""
         self.rewind()
+        result, verdict = self.run_and_check()
         with torch_private.unobserved():
-            judge = Checker().begin(self.call.operation, self.call.given)
-        result = self.run()
-        with torch_private.unobserved():
-            verdict = judge(result)
             # The new samples may miss the wrong elements, so the result must also have changed.
             is_unchanged = _are_same(self._outputs(result), self._wrong)
             is_wrong = verdict.mismatch or self._new_non_finite(result) or is_unchanged
@@ -135,8 +138,9 @@ class Trial:
         return min(times)
 
     def _wait(self) -> None:
-        for synchronize in set(filter(None, self._waits)):
-            synchronize()
+        for kind in {tensor.device.type for tensor in self.call.inputs}:
+            if synchronize := getattr(getattr(torch, kind, None), "synchronize", None):
+                synchronize()
 
 
 class _Inside(torch_private.DispatchMode):
@@ -165,8 +169,6 @@ class _Inside(torch_private.DispatchMode):
 def run_and_mend(call: OperationCall, mend: Mend) -> Verdict:
     """Runs and checks a call that is in no trace. Gives the verdict on its final result."""
     with torch_private.unobserved():
-        trial, judge = Trial(call), Checker().begin(call.operation, call.given)
-    call.result = trial.run()
-    with torch_private.unobserved():
-        verdict = judge(call.result)
+        trial = Trial(call)
+    call.result, verdict = trial.run_and_check()
     return mend(trial, verdict)

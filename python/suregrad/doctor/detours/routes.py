@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from suregrad._core import torch_private
+from suregrad._core.argument_checks import HALVES
 from suregrad.doctor import host
 from suregrad.doctor.detours import decompositions
 from suregrad.doctor.reference import meta, operations
@@ -16,7 +17,6 @@ from suregrad.doctor.report import Detour
 from suregrad.doctor.trace.events import tensors_in
 
 WAYS = CONTIGUOUS, FLOAT32, DECOMPOSITION, CPU = "contiguous", "float32", "decomposition", "cpu"
-_HALVES = torch.float16, torch.bfloat16
 _SELECTORS = "condition", "mask"  # arguments that must stay bool
 _MOST_PREDICTIONS = 4096
 
@@ -99,8 +99,8 @@ def _widening(operation: Any, given: Arguments) -> Callable[[str, Any], Any]:
             is_count = not (value.is_floating_point() or value.is_complex() or name in _SELECTORS)
             if promotes and is_count:
                 return value.to(common)
-            return value.float() if value.dtype in _HALVES else value
-        if isinstance(value, torch.dtype) and value in _HALVES:
+            return value.float() if value.dtype in HALVES else value
+        if isinstance(value, torch.dtype) and value in HALVES:
             return torch.float32
         return False if name == "half_to_float" else value
 
@@ -159,7 +159,7 @@ class _Conformer:
         self._dtypes: dict[int, torch.dtype | None] = {}
         if via != CONTIGUOUS and (count > 1 or self._first is None):
             self._dtypes.update(enumerate(_dtypes_of_kernel(operation, given)))
-            halves = [x.dtype for _, x in given.tensors() if x.dtype in _HALVES]
+            halves = [x.dtype for _, x in given.tensors() if x.dtype in HALVES]
             self._narrow = halves[0] if halves and via == FLOAT32 and not self._dtypes else None
         else:
             self._narrow = None

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from suregrad._core import torch_private
+from suregrad._core.argument_checks import HALVES
 from suregrad._core.patching import patched
 from suregrad.doctor.report import CURES, DOES_NOT_CURE, Finding, Report
 from suregrad.doctor.trace.operations import OperationRecord
@@ -26,7 +27,6 @@ _HOW = {
     NO_COMPILE: "do not use torch.compile",
     CPU: "run on the CPU",
 }
-_HALVES = torch.float16, torch.bfloat16
 
 
 class Trained(Protocol):
@@ -36,8 +36,8 @@ class Trained(Protocol):
 
 def _in_float32(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALVES else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+        return value.float() if value.dtype in HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 def _on_cpu(value: Any) -> Any:
@@ -139,7 +139,7 @@ def _float32(trained: Trained, devices: Collection[str], compiled: bool) -> Iter
 def applicable(seen: OperationRecord) -> list[str]:
     """The cures that would change these operations."""
     applies = {
-        FLOAT32: seen.dtypes.intersection(_HALVES),
+        FLOAT32: seen.dtypes.intersection(HALVES),
         MATH_ATTENTION: any(name.startswith("_scaled_dot_product") for name in seen.names),
         CPU: seen.devices - {"cpu", "meta"},  # deferred logits work out their shapes on meta
     }

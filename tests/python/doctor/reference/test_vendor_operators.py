@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
 import vendor_formula_cases as cases
 from formula_cases import Problem, tiny
-from support import run_python
+from support import needs_python_devices, run_python
 from suregrad._core import torch_private
 from suregrad.doctor.reference import check
 from suregrad.doctor.reference.formulas import recurrent_kernels
@@ -217,10 +216,7 @@ def test_rounding_errors_that_swamp_the_result_leave_it_unchecked():
 # ---- A whole diagnosis ---------------------------------------------------------------------------
 
 
-@pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot define a device in Python",
-)
+@needs_python_devices
 @pytest.mark.parametrize("flags", [[], pytest.param(["--every-operator"], marks=pytest.mark.sweep)])
 def test_a_device_that_dispatches_the_vendors_operators(flags):
     result = run_python(Path(__file__).with_name("on_vendor_device.py"), *flags)

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils import backend_registration
 
 import suregrad
 from spoiling import FAULTS, Fault, Spoiling
-from support import run_python
+from support import needs_python_devices, run_python
 from suregrad.backends import first_use
 from suregrad.cli import main
 from suregrad.doctor.tools import selftest, selftest_devices
@@ -124,10 +123,7 @@ def device(index=0):
 
 
 @pytest.mark.sweep
-@pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot define a device in Python",
-)
+@needs_python_devices
 def test_on_an_imitation_of_directml(tmp_path, monkeypatch):
     (tmp_path / "torch_directml.py").write_text(STAND_IN)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
