@@ -271,6 +271,18 @@ def test_an_audit_holds_only_samples_in_float64():
         tracemalloc.stop()
 
 
+def test_an_audit_of_a_chunked_head_holds_little_of_its_vocabulary():
+    head = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 400_000))
+    loss = suregrad.LinearCrossEntropyLoss(head, memory_budget=32 << 20)
+    input, target = torch.randn(9, 8, requires_grad=True), torch.arange(9)
+    tracemalloc.start()
+    try:
+        loss(input, target).backward()
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20
+    finally:
+        tracemalloc.stop()
+
+
 def test_kinds_tell_sizes_and_layouts_apart():
     x = torch.zeros(70, 70)
     views = [x, x.T, x[:, :66], x[1:], x[:1].expand(70, 70), x[:64], x[:40], x.double()]

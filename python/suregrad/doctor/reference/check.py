@@ -29,6 +29,7 @@ from suregrad.doctor.reference.values import Stored, Value
 
 # Elements read for the first call with given shapes and strides, and for later ones.
 _FIRST_BUDGET, _LATER_BUDGET, _LEAST_BUDGET = 1 << 20, 1 << 16, 1 << 13
+_PIECE = 1 << 18  # so many elements stay in the cache
 _EVERY_RESULT = range(-8, 16)
 
 __all__ = ["Checker", "Mismatch", "Verdict"]
@@ -98,7 +99,7 @@ class _Call:
 
     def expect_now(self, results: Sequence[Any], generator: np.random.Generator) -> None:
         """For an operation that is about to overwrite its arguments."""
-        self._expected_before = []
+        self._expected_before, self._budget = [], self._budget.at_most(self._budget.in_place)
         for each in self.expect(results, generator):
             if isinstance(each.value, Stored):  # it would be read from the overwritten memory
                 each = each._replace(value=Value(each.value.value))
@@ -199,8 +200,8 @@ def _rule_for(operation: Any) -> Rule | None:
 def _budget(calls: int) -> Budget:
     """For the latest of so many calls with the same shapes. It halves at every other call."""
     if calls == 1:
-        return Budget(_FIRST_BUDGET, _FIRST_BUDGET)
-    return Budget(max(_LATER_BUDGET >> (calls - 2) // 2, _LEAST_BUDGET), _LATER_BUDGET)
+        return Budget(_FIRST_BUDGET, _FIRST_BUDGET, _PIECE)
+    return Budget(max(_LATER_BUDGET >> (calls - 2) // 2, _LEAST_BUDGET), _LATER_BUDGET, _PIECE)
 
 
 class Checker:
@@ -251,7 +252,7 @@ class Checker:
         if about.per_tensor:
             parts = _items(operation, parts[0])
             share = max(budget.lines // math.isqrt(len(parts)), _LATER_BUDGET // 4)
-            budget = Budget(min(budget.elements, share), share)
+            budget = budget._replace(elements=min(budget.elements, share), lines=share)
         calls = [_Call(rule, part, budget, verdict) for part in parts]
         outs = [x for key, x in given.tensors() if isinstance(key, str) and key in about.written]
         overlap = any(

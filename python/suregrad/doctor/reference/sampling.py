@@ -8,6 +8,7 @@ of a call that has been repeated many times are thin: they have fewer such rows 
 
 import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,6 @@ from suregrad.doctor.host import Array
 
 LARGEST_PIECE = 1 << 24  # the most elements that a formula is given at once
 _FEW = 6
-_PIECE = 1 << 18  # elements that are held in float64 at once, which keeps them in the cache
 _PRODUCTS_PER_ELEMENT = 32  # multiplications in a matrix product that take as long as one element
 
 
@@ -48,13 +48,18 @@ class Budget(NamedTuple):
 
     elements: int
     lines: int  # or up to twice this, if that reaches every row, every column or the whole call
+    piece: int  # those held in float64 at once
+    in_place: int = sys.maxsize  # the most, if their results are held while the operation runs
 
     @property
     def is_thin(self) -> bool:
         return self.elements < self.lines
 
     def times(self, factor: int) -> "Budget":
-        return Budget(self.elements * factor, self.lines * factor)
+        return self._replace(elements=self.elements * factor, lines=self.lines * factor)
+
+    def at_most(self, count: int) -> "Budget":
+        return self._replace(elements=min(self.elements, count), lines=min(self.lines, count))
 
 
 @dataclass(frozen=True)
@@ -188,9 +193,9 @@ class _Plan(NamedTuple):
     size: int  # the elements of one piece
 
 
-def _in_pieces(cost: Cost, counts: Counts) -> _Plan:
+def _in_pieces(cost: Cost, counts: Counts, piece: int) -> _Plan:
     cut = min(range(len(counts)), key=lambda axis: cost.with_count(counts, axis, 1))
-    room = max(_PIECE, 2 * cost.with_count(counts, cut, 0))
+    room = max(piece, 2 * cost.with_count(counts, cut, 0))
     length = min(max(cost.most(cut, counts, room), 1), counts[cut])
     return _Plan(counts, cut, length, cost.with_count(counts, cut, length))
 
@@ -199,13 +204,13 @@ def _in_pieces(cost: Cost, counts: Counts) -> _Plan:
 def _plans(cost: Cost, budget: Budget) -> list[_Plan]:
     axes = list(range(len(cost.sizes)))
     if cost.of(cost.sizes) <= budget.lines:
-        return [_in_pieces(cost, cost.sizes)]
+        return [_in_pieces(cost, cost.sizes, budget.piece)]
     if len(axes) == 1:
-        return [_in_pieces(cost, _allot(cost, axes, 0, budget))]
-    half = Budget(budget.elements // 2, budget.lines // 2)
+        return [_in_pieces(cost, _allot(cost, axes, 0, budget), budget.piece)]
+    half = budget._replace(elements=budget.elements // 2, lines=budget.lines // 2)
     whole_rows = _allot(cost, axes[::-1], 1, half)
     every_row = _allot(cost, [*axes[-2::-1], axes[-1]], len(axes) - 1, half)
-    return [_in_pieces(cost, counts) for counts in (whole_rows, every_row)]
+    return [_in_pieces(cost, counts, budget.piece) for counts in (whole_rows, every_row)]
 
 
 def _pick(size: int, count: int, thin: bool, generator: np.random.Generator) -> Array:
@@ -224,7 +229,7 @@ def samples(
     """Pieces that together keep to the budget, and about how many elements each of them reads."""
     whole = sum([math.prod(shape) for shape, _ in shapes])
     whole += sum([each * math.prod([axis.size for axis in own]) for own, each in split.work])
-    if whole <= min(budget.lines, _PIECE) or not (axes := split.axes()):
+    if whole <= min(budget.lines, budget.piece) or not (axes := split.axes()):
         yield {}, whole
         return
     for plan in _plans(_cost(split, axes, shapes), budget):

@@ -7,7 +7,7 @@ a copy. An error that is not finite means that any result is acceptable.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Union
 
@@ -20,6 +20,7 @@ from suregrad.doctor.host import Array
 
 Operand = Union["Value", float, int, bool]
 Axes = int | Sequence[int] | None
+_TERMS_AT_ONCE = 1 << 15  # so a product over a whole vocabulary holds little of it in float64
 
 
 class Precision(NamedTuple):
@@ -165,7 +166,12 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
     def __matmul__(self, other: "Value") -> "Value":
-        return contract(np.matmul, self, other, self.shape[-1])
+        terms = self.shape[-1]
+        if terms <= _TERMS_AT_ONCE:
+            return contract(np.matmul, self, other, terms)
+        runs = [slice(at, at + _TERMS_AT_ONCE) for at in range(0, terms, _TERMS_AT_ONCE)]
+        pairs = ((self[..., x], other[..., x, :] if other.ndim > 1 else other[x]) for x in runs)
+        return _sum_of_products(np.matmul, pairs, terms)
 
 
 class Stored(Value):
@@ -306,16 +312,27 @@ def mean(x: Value, dims: Axes = None, keep: bool = False) -> Value:
 
 def contract(multiply: Callable[[Array, Array], Array], a: Value, b: Value, terms: int) -> Value:
     """After a function that is linear in both arrays, and adds up to `terms` of their products."""
-    value = np.asarray(multiply(a.value, b.value))
-    if value.dtype.kind not in "fc":
-        return Value(value)
+    return _sum_of_products(multiply, [(a, b)], terms)
+
+
+def _sum_of_products(
+    multiply: Callable[[Array, Array], Array], pairs: Iterable[tuple[Value, Value]], terms: int
+) -> Value:
     now = precision()
     # Vendors' libraries round partial sums to the working dtype.
     unit = sum_unit(terms) + now.unit + now.product
-    first, second = squares(a.value), squares(b.value)
-    variance = multiply(first, second) * (unit * unit)
-    if not a.exact:
-        variance += multiply(np.square(a.errors), second)
-    if not b.exact:
-        variance += multiply(first, np.square(b.errors))
+    value: Any = None
+    variance: Any = 0.0
+    for a, b in pairs:
+        part = multiply(a.value, b.value)
+        value = np.asarray(part if value is None else value + part)
+        if value.dtype.kind in "fc":
+            first, second = squares(a.value), squares(b.value)
+            variance += multiply(first, second) * (unit * unit)
+            if not a.exact:
+                variance += multiply(np.square(a.errors), second)
+            if not b.exact:
+                variance += multiply(first, np.square(b.errors))
+    if value.dtype.kind not in "fc":
+        return Value(value)
     return rounded(value, np.sqrt(variance) + (unit - now.unit) * np.abs(value))

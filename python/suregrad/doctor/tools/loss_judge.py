@@ -22,7 +22,7 @@ from suregrad.doctor.reference.sampling import Budget
 from suregrad.doctor.trace import dispatch
 
 # Enough for every row and every column of a tile, and within the losses' bound on memory.
-_BUDGET = Budget(1 << 16, 1 << 16)
+_BUDGET = Budget(1 << 16, 1 << 16, piece=1 << 15, in_place=1 << 18)
 _DIAGNOSING = tuple(f"suregrad.doctor.{x}" for x in ("diagnose", "replay", "trace"))
 _TESTS = "eq", "ne", "lt", "le", "gt", "ge", "any", "all", "isinf", "isnan", "logical_not"
 _POSITIONS = "arange", "argmax", "argmin"

@@ -8,7 +8,7 @@ import torch
 import suregrad
 from setups import Setup, adamw, only_error
 from suregrad._core import torch_private
-from suregrad.doctor.reference import sampling
+from suregrad.doctor.reference import check
 from suregrad.doctor.reference.check import Checker
 from suregrad.doctor.reference.formulas import own_large
 from suregrad.doctor.reference.rules import Arguments
@@ -31,10 +31,7 @@ def everything_is_large(monkeypatch):
     monkeypatch.setattr(own_large, "MOST_PRODUCTS", 1)
     monkeypatch.setattr(own_large, "_SAMPLED_PRODUCTS", 1)
     monkeypatch.setattr(own_large, "_BLOCK_ELEMENTS", 2000)
-    monkeypatch.setattr(sampling, "_PIECE", 512)
-    sampling._plans.cache_clear()
-    yield
-    sampling._plans.cache_clear()
+    monkeypatch.setattr(check, "_PIECE", 512)
 
 
 class Checking(torch_private.DispatchMode):

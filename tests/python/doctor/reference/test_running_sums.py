@@ -152,3 +152,15 @@ def test_any_order_of_the_terms_passes_and_a_flipped_sign_does_not(terms, count)
     assert verdict_on(operation, args, shuffled).mismatch is None
     if terms != "up, then down":  # whose sign does depend on the order
         assert verdict_on(operation, args, lambda *given: -operation(*given)).mismatch
+
+
+@pytest.mark.parametrize("columns", [(), (3,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_long_product_is_the_same_in_runs(columns, dtype, monkeypatch):
+    a, b = ((9 * torch.randn(shape)).to(dtype) for shape in [(2, 4, 50), (50, *columns)])
+    a, b = values.Stored.of(a) * 3, values.Stored.of(b)
+    whole = a @ b
+    monkeypatch.setattr(values, "_TERMS_AT_ONCE", 16)
+    in_runs = a @ b
+    np.testing.assert_allclose(in_runs.value, whole.value, rtol=1e-9, equal_nan=False)
+    np.testing.assert_allclose(in_runs.errors, whole.errors, rtol=1e-9, equal_nan=False)
