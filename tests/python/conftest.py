@@ -67,6 +67,19 @@ def fast_main_runner(request, monkeypatch):
     return _use(request.param, monkeypatch)
 
 
+@pytest.fixture(
+    params=[
+        pytest.param(each, marks=[pytest.mark.sweep] * (each != MAIN_RUNNERS[0]))
+        for each in MAIN_RUNNERS
+        if each.backend != "reference"
+    ],
+    ids=str,
+)
+def long_runner(request, monkeypatch):
+    """As `fast_main_runner`, for long tests. All but the default backend are sweeps."""
+    return _use(request.param, monkeypatch)
+
+
 @pytest.fixture(params=_params(NATIVE_RUNNERS), ids=str)
 def native_runner(request, monkeypatch):
     return _use(request.param, monkeypatch)

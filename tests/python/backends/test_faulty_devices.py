@@ -58,6 +58,7 @@ def test_a_faulty_cpu_kernel_does_not_reach_our_losses(backend):
         library._destroy()
 
 
+@pytest.mark.sweep
 @needs_python_devices
 def test_an_imitated_device_without_float64():
     result = run_python(Path(__file__).with_name("on_imitated_device.py"))

@@ -166,7 +166,7 @@ def _seeds(start, *marks):
 
 @pytest.mark.parametrize(
     "seeds",
-    [_seeds(0), _seeds(250), *(_seeds(x, pytest.mark.sweep) for x in range(500, 3000, 250))],
+    [_seeds(0), *(_seeds(x, pytest.mark.sweep) for x in range(250, 3000, 250))],
 )
 def test_random_programs(seeds):
     model = Plain().double()

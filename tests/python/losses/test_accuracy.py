@@ -9,7 +9,10 @@ from hard_inputs import HARD_INPUTS, confident, spread_6
 from support import DTYPES, GRADIENT_TOLERANCE, assert_close, check_loss, random_problem
 
 
-@pytest.mark.parametrize("schedule", ["kept", "frozen head", "small budget"])
+@pytest.mark.parametrize(
+    "schedule",
+    ["kept", *(pytest.param(x, marks=pytest.mark.sweep) for x in ["frozen head", "small budget"])],
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("make", HARD_INPUTS)
 def test_hard_inputs_meet_the_targets(fast_runner, make, dtype, schedule):
@@ -21,7 +24,9 @@ def test_hard_inputs_meet_the_targets(fast_runner, make, dtype, schedule):
     check_loss(fast_runner, input, weight, target, upstream=upstream, memory_budget=budget)
 
 
-@pytest.mark.parametrize("spread", [1.0, 6.0, 30.0])
+@pytest.mark.parametrize(
+    "spread", [6.0, *(pytest.param(x, marks=pytest.mark.sweep) for x in [1.0, 30.0])]
+)
 def test_a_bfloat16_gradient_that_is_summed_over_chunks(accelerator, spread):
     """The first chunk outweighs the rest, so each later one rounds the whole gradient again."""
     input, weight, target = random_problem(3072, 1024, 2048, torch.bfloat16, spread)

@@ -79,21 +79,21 @@ def test_every_schedule(fast_main_runner, dtype, trained, budget, reduction):
 @pytest.mark.parametrize(
     "kind", ["kl", *(pytest.param(x, marks=pytest.mark.sweep) for x in KINDS[1:])]
 )
-def test_hard_inputs_meet_the_targets(fast_main_runner, make, dtype, kind):
+def test_hard_inputs_meet_the_targets(long_runner, make, dtype, kind):
     """The teacher is the student with other noise, and so is confident of the same tokens."""
     input, weight, _ = make(dtype)
     noise = torch.randn(weight.shape) * (0.04 if make is confident else 1) / len(weight.T) ** 0.5
     teacher = {"teacher_input": input * 0.9, "teacher_weight": (weight + noise).to(dtype)}
     upstream = loss_scale(dtype, 2.0**20 if make is confident else 2.0**12)
     check_divergence(
-        fast_main_runner, input=input, linear_weight=weight, **teacher, kind=kind, upstream=upstream
+        long_runner, input=input, linear_weight=weight, **teacher, kind=kind, upstream=upstream
     )
 
 
 @pytest.mark.parametrize("make", [spread_1, spread_6, common_offset, confident])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("gap", [1.4e-3, 0.03])
-def test_near_agreement_in_float32(fast_main_runner, make, kind, gap):
+def test_near_agreement_in_float32(long_runner, make, kind, gap):
     """The teacher has the student's logits from a rotated basis, plus `gap` times noise."""
     input, weight, _ = make(torch.float32)
     input, width = input[:32].detach().requires_grad_(), len(weight.T)
@@ -101,9 +101,7 @@ def test_near_agreement_in_float32(fast_main_runner, make, kind, gap):
     hidden = torch.cat([input.double() @ rotation, torch.randn(32, 4) / 2], 1)
     rows = torch.cat([weight.double() @ rotation, gap * torch.randn(len(weight), 4)], 1)
     teacher = {"teacher_input": hidden.float(), "teacher_weight": rows.float()}
-    loss, _ = check_divergence(
-        fast_main_runner, input=input, linear_weight=weight, **teacher, kind=kind
-    )
+    loss, _ = check_divergence(long_runner, input=input, linear_weight=weight, **teacher, kind=kind)
     assert 0 < loss < gap**2
 
 

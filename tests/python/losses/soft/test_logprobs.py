@@ -37,11 +37,11 @@ def test_ids_that_repeat_and_are_ignored(main_runner, dtype, budget, softcap):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("make", HARD_INPUTS)
-def test_hard_inputs_meet_the_targets(fast_main_runner, make, dtype):
+def test_hard_inputs_meet_the_targets(long_runner, make, dtype):
     input, weight, target = make(dtype)
     scale = 2.0**14 if make is confident else 1.0
     upstream = torch.full((len(target), 1), scale)
-    check_logprobs(fast_main_runner, input, weight, target[:, None], upstream=upstream)
+    check_logprobs(long_runner, input, weight, target[:, None], upstream=upstream)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -42,13 +42,13 @@ def test_every_option_at_once(main_runner, reduction, shift, learned, budget):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("make", HARD_INPUTS)
-def test_hard_inputs_meet_the_targets(fast_main_runner, make, dtype):
+def test_hard_inputs_meet_the_targets(long_runner, make, dtype):
     input, weight, labels = make(dtype)
     target = F.one_hot(labels, len(weight)).float()
     target = target if make is confident else (target + shares(*target.shape)) / 2
     scale = 2.0**20 if make is confident else 2.0**12
     upstream = torch.tensor(scale if dtype == torch.float16 else 1.0)
-    check_loss(fast_main_runner, input, weight, target.to(dtype), upstream=upstream)
+    check_loss(long_runner, input, weight, target.to(dtype), upstream=upstream)
 
 
 def test_a_z_loss_reaches_an_offset_that_all_rows_share(main_runner):
