@@ -95,6 +95,8 @@ class LSTM(nn.Module):
     recurrent_kernel: nn.Parameter
     bias: nn.Parameter
     num_layers, bidirectional = 1, False  # for a module that was pickled without them
+    # The code reads only these: a subclass from before those two may have its own of their names.
+    _layer_count, _directions = 1, 1
 
     def __init__(
         self,
@@ -127,6 +129,7 @@ class LSTM(nn.Module):
             raise TypeError(f"bidirectional is {bidirectional!r}, but must be True or False.")
         self.num_layers = argument_checks.integer("num_layers", num_layers, 1, positive)
         self.bidirectional = bidirectional
+        self._layer_count, self._directions = self.num_layers, 2 if bidirectional else 1
         backends.check_name(backend)
         if backend == "gpu":
             raise BackendError('The LSTM has no "gpu" backend. Use backend="auto".')
@@ -142,14 +145,10 @@ class LSTM(nn.Module):
                 self.register_parameter(name + suffix, nn.Parameter(torch.empty(shape)))
         self.reset_parameters()
 
-    @property
-    def _directions(self) -> int:
-        return 2 if self.bidirectional else 1
-
     def _suffixes(self) -> list[str]:
         """One for each cell, which is one direction of one layer, in the order of the state."""
         ends = ["", "_reverse"][: self._directions]
-        return ["", *[f"_l{layer}{end}" for layer in range(self.num_layers) for end in ends][1:]]
+        return ["", *[f"_l{layer}{end}" for layer in range(self._layer_count) for end in ends][1:]]
 
     def _cells(self) -> list[list[Tensor]]:
         return [[getattr(self, name + suffix) for name in _NAMES] for suffix in self._suffixes()]
@@ -246,7 +245,7 @@ class LSTM(nn.Module):
         return input.new_full((), 1 - self.zoneout, dtype=dtype).expand(shape)
 
     def _check_state(self, input: Tensor, state: Any) -> None:
-        shape = self.num_layers * self._directions, input.shape[1], self.hidden_size
+        shape = self._layer_count * self._directions, input.shape[1], self.hidden_size
         if not isinstance(state, (tuple, list)) or len(state) != 2:
             raise TypeError(f"state must be a pair (h, c), each [{shape[0]}, batch, hidden_size].")
         for place, part in enumerate(state):
@@ -324,7 +323,7 @@ class LSTM(nn.Module):
             outputs.append(output)
             states.append(final)
             if len(outputs) == self._directions:
-                input, outputs = torch.cat(outputs, -1) if self.bidirectional else output, []
+                input, outputs = torch.cat(outputs, -1) if len(outputs) > 1 else output, []
         if len(states) > 1:
             states = [(torch.cat([x[0] for x in states]), torch.cat([x[1] for x in states]))]
         return self._swap_time_and_batch(input), states[0]
@@ -349,5 +348,5 @@ class LSTM(nn.Module):
     def extra_repr(self) -> str:
         options = "batch_first", "dropout", "zoneout", "return_state_sequence", "bidirectional"
         chosen = (f"{name}={getattr(self, name)}" for name in options if getattr(self, name))
-        layers = [f"num_layers={self.num_layers}"] * (self.num_layers > 1)
+        layers = [f"num_layers={self._layer_count}"] * (self._layer_count > 1)
         return ", ".join([str(self.input_size), str(self.hidden_size), *layers, *chosen])
