@@ -165,6 +165,10 @@ class Report:
     share: float | None = None
     detours: list[Detour] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that an earlier release pickled gets the defaults of newer attributes."""
+        vars(self).update({**vars(Report()), **state})
+
     @property
     def errors(self) -> list[Finding]:
         """The findings that are not mere warnings."""
