@@ -207,6 +207,10 @@ def logit_scale(value: Any, name: str = "logit_scale") -> float:
     return number(name, value, -_FLOAT32_MAX, _FLOAT32_MAX, "a finite number, or a tensor")
 
 
+class _TrainedScaleError(NotImplementedError, ValueError):
+    """Unsupported, like every option that requires grad. Release 0.1 raised ValueError for it."""
+
+
 def scales(value: Any, hidden: Tensor, name: str = "logit_scale") -> tuple[Tensor | None, float]:
     """A logit scale as a Head has it: a flat one for each token, and one for all."""
     if not isinstance(value, Tensor):
@@ -215,7 +219,7 @@ def scales(value: Any, hidden: Tensor, name: str = "logit_scale") -> tuple[Tenso
     if value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} has dtype {value.dtype}, but must hold real numbers.")
     if value.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(
+        raise _TrainedScaleError(
             f"{name} requires grad, but the loss gives it no gradient. Pass {name}.detach(), or "
             "multiply the hidden states by it yourself."
         )
