@@ -39,17 +39,25 @@ def register(
     fake: Callable[..., Any],
     backward: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
+    uses_host: bool = False,
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Defines an operator that returns a tensor for each name in `outputs`, and returns it."""
+    """Defines an operator that returns a tensor for each name in `outputs`, and returns it.
+
+    One that `uses_host` reads or returns tensors on the CPU, whatever its device. A CUDA graph does
+    not replay that, so the compiler is told to leave it out of those of mode="reduce-overhead".
+    """
 
     def kernel(*values: Any) -> Any:
         with torch.no_grad(), torch_private.autocast_off(), memory.memory_errors():
             return run(*values)
 
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order]
+    if uses_host and hasattr(torch.Tag, "cudagraph_unsafe"):  # from torch 2.8
+        tags.append(torch.Tag.cudagraph_unsafe)
     qualified = f"suregrad::{name}"
     _LIBRARY.define(
         f"{name}({arguments}) -> ({', '.join(f'Tensor {output}' for output in outputs)})",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order),
+        tags=tags,
     )
     _LIBRARY.impl(name, torch_private.opaque_to_compiler(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)

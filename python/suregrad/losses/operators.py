@@ -38,7 +38,9 @@ def define(
 
     schema, outputs = custom_ops.schema_of(*records_of(options_type)), outputs_type._fields
     kernel = flat(audited(run))
-    return custom_ops.register(name, schema, outputs, run=kernel, fake=flat(fake), **autograd)
+    return custom_ops.register(
+        name, schema, outputs, run=kernel, fake=flat(fake), uses_host=True, **autograd
+    )
 
 
 def is_absent(output: Tensor) -> bool:

@@ -150,3 +150,5 @@ def test_opcheck(backend, function, names):
             for x in arguments
         ]
         assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
+        if hasattr(torch.Tag, "cudagraph_unsafe"):  # its saved plan is a tensor on the CPU
+            assert torch.Tag.cudagraph_unsafe in operator.tags
