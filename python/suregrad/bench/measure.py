@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import math
 import time
@@ -22,6 +23,8 @@ SLOW_SECONDS = 8.0
 
 def seconds(function: Callable[[], Any], device: torch.device) -> float:
     synchronize = getattr(torch, device.type).synchronize
+    if device.index:  # without one it waits for the current device, which is the first
+        synchronize = functools.partial(synchronize, device)
     synchronize()
     start = time.perf_counter()
     result = function()

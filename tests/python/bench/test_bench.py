@@ -167,3 +167,10 @@ def test_a_step_with_wrong_gradients_is_status_1(tiny_step, monkeypatch):
 def test_a_step_without_a_peer_is_refused(capsys, tiny_step):
     assert main([*tiny_step, "step-full-fp32", "--peers", "chunked"]) == 2
     assert "eager, compile, onednn" in capsys.readouterr().err
+
+
+def test_a_time_waits_for_the_card_that_was_named(monkeypatch):
+    waits = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: waits.append(device))
+    measure.seconds(lambda: None, torch.device("cuda:1"))
+    assert waits == [torch.device("cuda:1")] * 2
