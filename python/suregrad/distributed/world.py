@@ -46,14 +46,25 @@ def process_group(group: Any) -> Any:
     return group.get_group()
 
 
-def device_for(group: Any, preferred: torch.device) -> torch.device:
-    """The device for a collective's tensors: the preferred one, unless the group cannot use it."""
+def device_for(
+    group: Any, preferred: torch.device, data: torch.device | None = None
+) -> torch.device:
+    """The device for a collective's tensors: the preferred one, unless the group cannot use it.
+
+    Args:
+        data: Where this rank's own tensors are. It chooses among devices, never among their kinds.
+    """
     # Such as "cpu:gloo,cuda:nccl". get_backend says "undefined" for a group made without a name.
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if preferred.type in kinds:
         return preferred
     if "cpu" in kinds:
         return torch.device("cpu")
+    # In a script that never calls set_device, the current card is the first one on every rank.
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    for device in (bound, data):
+        if device is not None and device.type == kinds[0]:
+            return device
     return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
 
 

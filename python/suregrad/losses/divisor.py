@@ -109,23 +109,25 @@ def _own_share(
     return total, status
 
 
-def _sender(group: Any) -> torch.device:
+def _sender(group: Any, data: torch.device) -> torch.device:
     """The device for the all-reduces.
 
-    It must not depend on the targets, which one rank may lack: a group can have a backend for each
-    device, and ranks that use different ones wait for ever.
+    Its kind must not depend on the targets, which one rank may lack: a group can have a backend for
+    each kind, and ranks that use different ones wait for ever.
     """
     if world.is_capturing():
         return torch.device("cuda", torch.cuda.current_device())
-    return world.device_for(group, torch.device("cpu"))
+    return world.device_for(group, torch.device("cpu"), data)
 
 
-def _over_ranks(total: Tensor, status: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+def _over_ranks(
+    total: Tensor, status: Tensor, group: Any, data: torch.device
+) -> tuple[Tensor, Tensor]:
     """The sum of the ranks' totals, and the maximum of their statuses.
 
     Each item of the status becomes value * world_size + rank, so that it says whose it is.
     """
-    sender = _sender(group)
+    sender = _sender(group, data)
     status = world.reduced(
         status.to(sender) * dist.get_world_size() + dist.get_rank(), group, "MAX"
     )
@@ -184,7 +186,7 @@ def global_divisor(
         total, status = torch.zeros((), device="cpu"), torch.tensor([1, -1], device="cpu")
     ranks = dist.get_world_size() if distributed else 1
     if distributed:
-        total, status = _over_ranks(total, status, group)
+        total, status = _over_ranks(total, status, group, device)
         total = total / dist.get_world_size(group) if averaged else total
     if devices.is_capturing(status.device):
         return total.masked_fill(status[0] >= ranks, math.nan).to(device)

@@ -12,6 +12,7 @@ from ranks import Collectives, named, on_ranks
 from support import random_problem
 from suregrad.backends import devices
 from suregrad.distributed import world
+from suregrad.losses import divisor
 from suregrad.losses import labels as label_checks
 
 
@@ -96,3 +97,23 @@ def test_a_collective_uses_a_device_that_the_group_has(monkeypatch, config, pref
     monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     assert world.device_for(None, torch.device(preferred)) == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("bound", "targets", "divisor_on", "vote_on"),
+    [
+        (None, "cpu", "cuda:3", "cuda:3"),
+        (None, "cuda:1", "cuda:1", "cuda:3"),
+        (torch.device("cuda:2"), "cpu", "cuda:2", "cuda:2"),
+    ],
+)
+def test_a_default_group_on_gpus_uses_the_ranks_own_card(
+    monkeypatch, bound, targets, divisor_on, vote_on
+):
+    """What `init_process_group()` gives where there is a GPU: NCCL alone, under no name."""
+    monkeypatch.setattr(dist, "get_backend", lambda group=None: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    group = mock.Mock(bound_device_id=bound)
+    assert divisor._sender(group, torch.device(targets)) == torch.device(divisor_on)
+    assert world.Vote([group]).device == torch.device(vote_on)
