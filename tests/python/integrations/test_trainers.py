@@ -29,96 +29,70 @@ def trainers(monkeypatch):
 # ---- torchtitan ----------------------------------------------------------------------------------
 
 
-def titan_model(context):
-    """Its own Llama and sharding plan. The blocks are left out: their attention needs a GPU."""
-    from torch.distributed.fsdp import FSDPModule
-    from torchtitan.config.configs import TrainingConfig
-    from torchtitan.config.parallelism import ParallelismConfig
-    from torchtitan.models.llama3.flavors import build_model_config
-
-    parallelism = ParallelismConfig(enable_sequence_parallel=context.enable_sequence_parallel)
-    config = build_model_config("debugmodel", parallelism=parallelism, seq_len=16)
-    config.layers = []
-    torch.manual_seed(0)
-    with context.activate_spmd():
-        model = config.build()
-    model.parallelize(
-        parallelism_context=context,
-        training=TrainingConfig(mixed_precision_param="float32"),
-        parallelism=parallelism,
-        local_compile_regions=[],
-        activation_remat=None,
-        dump_folder="",
-    )
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            # Its plan asks for NCCL's premultiplied sum, with a factor of 1. Gloo has only the sum.
-            module.set_force_sum_reduction_for_comms(True)
-    return model
+# Each takes four ranks. The arguments are those of `titan.Plan`.
+TITAN_PLANS = [
+    {"shard": 2, "tensor": 2},
+    {"shard": 2, "tensor": 2, "sequence_parallel": False, "tied": True},
+    {"context": 2, "tensor": 2, "recomputes": True},
+    {"shard": 2, "context": 2, "ulysses": True},
+    {"replicate": 2, "shard": 2, "tied": True},
+    {"pipeline": 2, "tensor": 2},
+    {"pipeline": 2, "shard": 2, "schedule": "InterleavedZeroBubble"},
+]
 
 
-def titan_steps(tensor_ranks):
-    from torchtitan.components import loss as theirs
-    from torchtitan.distributed import ParallelismContext, parallelism_context
+def two_steps(run):
+    """The second would show a head that has stayed gathered, with its old values."""
+    optimizer = torch.optim.SGD(run.parameters().values(), 0.5)
+    for _ in range(2):
+        weights, losses = run.exact()
+        total = torch.as_tensor(run.step(), dtype=torch.float32).detach()
+        dist.all_reduce(total)
+        assert_close(total / run.plan.tensor, losses.sum() / run.count, 1e-5, "the loss")
+        run.check_gradients(weights, losses.sum() / run.count)
+        optimizer.step()
+        optimizer.zero_grad()
 
-    from suregrad.integrations.torchtitan import ChunkedLoss
 
-    class OtherLoss(theirs.CrossEntropyLoss):
-        def __call__(self, pred, labels, count=None, **inputs):
-            metrics = {"label/max": labels.max()} if len(labels) else {}
-            return super().__call__(pred, labels, count)[0], metrics
+def unusual_calls(run, fused):
+    (model,), loss_fn = run.parts, run.loss_fn
+    tokens, labels, keywords = run.batch(0)
+    weights, losses = run.exact()
+    with named("an evaluation"), torch.no_grad():
+        loss, metrics = loss_fn(model(tokens, **keywords), labels)
+        assert_close(loss, losses[0, run.replica].sum(), 1e-5)
+        assert metrics == ({} if fused else {"label/max": labels.max()})
+    with named("one rank's labels are too many"):
+        fails = dist.get_rank() == dist.get_world_size() - 1
+        with pytest.raises(ValueError, match="has shape" if fails else r"Rank \d failed"):
+            loss_fn(model(tokens, **keywords), labels.repeat(1 + fails))
+    with named("the first replica has no rows, and the loss is scaled"):
+        rows = slice(None if run.replica else 0)
+        loss = loss_fn(model(tokens, **keywords)[rows], labels[rows])[0]
+        with Collectives() as seen:
+            (3 * loss).backward()
+        run.check_gradients(weights, 3 * losses[0, 1:].sum())
+        # One for each FSDP unit: the embedding, two blocks, and the norm with the head. Sequence
+        # parallelism adds two for each block, and one for the norm.
+        assert len(seen.sent["reducescatter"]) == 4 + 5
 
-    size, parallelism_context.device_type = dist.get_world_size(), "cpu"  # it assumes a GPU
-    context = ParallelismContext(1, size // tensor_ranks, 1, tensor_ranks, 1, 1, size, True)
-    context.build_mesh()
-    generator = torch.Generator().manual_seed(0)
-    tokens, labels = torch.randint(2048, (2, size // tensor_ranks, 14), generator=generator)
-    labels[0, :5], mine = -100, dist.get_rank() // tensor_ranks
-    count = (labels >= 0).sum()
-    for fused in (True, False):
-        model, loss_fn = titan_model(context), ChunkedLoss.Config(num_chunks=4).build()
-        if not fused:
-            loss_fn.loss_fn = OtherLoss(theirs.CrossEntropyLoss.Config(global_vocab_size=2048))
-        assert isinstance(loss_fn, theirs.ChunkedLossWrapper)
-        loss_fn.set_lm_head(model.lm_head)
-        model._skip_lm_head = True
-        embed, norm, head = (whole(x).double().requires_grad_() for x in model.parameters())
-        hidden = F.rms_norm(embed[tokens], norm.shape, norm, model.norm.eps)
-        losses = F.cross_entropy((hidden @ head.T).mT, labels, reduction="none") / count
-        (3 * losses.sum()).backward(retain_graph=True)
-        with named(fused), context.activate_spmd():
-            with Collectives() as seen:
-                loss, metrics = loss_fn(
-                    model(tokens[mine]), labels[mine], global_loss_token_counts=count
-                )
-                (3 * loss).backward()
-            # One for each FSDP unit. Sequence parallelism adds one behind the embedding, and one
-            # in the norm's backward.
-            assert len(seen.sent["reducescatter"]) == 2 + 2 * (tensor_ranks > 1)
-            assert_close(loss, losses[mine].sum(), 1e-5)
-            assert metrics == ({} if fused else {"label/max": labels[mine].max()})
-            with torch.no_grad():
-                assert_close(loss_fn(model(tokens[mine]), labels[mine])[0], loss * count, 1e-5)
-        gradients = [whole(x.grad) for x in model.parameters()]
-        assert_same_gradients(gradients, [x.grad for x in (embed, norm, head)], 1e-5)
 
-        with named(fused, "one rank's labels are too many"), context.activate_spmd():
-            fails = dist.get_rank() == size - 1
-            with pytest.raises(ValueError, match="has shape" if fails else r"Rank \d failed"):
-                loss_fn(model(tokens[mine]), labels[mine].repeat(1 + fails))
-        with named(fused, "the first replica has no rows"), context.activate_spmd():
-            model.zero_grad()
-            rows = slice(None if mine else 0)
-            loss_fn(model(tokens[mine])[rows], labels[mine][rows], count)[0].backward()
-        expected = torch.autograd.grad(losses[1:].sum(), (embed, norm, head))
-        assert_same_gradients([whole(x.grad) for x in model.parameters()], expected, 1e-5)
+def titan_steps():
+    import titan
+
+    for plan, fused in [*((x, True) for x in TITAN_PLANS), *((x, False) for x in TITAN_PLANS[::2])]:
+        with named(plan, "fused" if fused else "in chunks"):
+            run = titan.Run(titan.Plan(**plan), fused)
+            two_steps(run)
+            if plan == TITAN_PLANS[0]:
+                with run.context.activate_spmd():
+                    unusual_calls(run, fused)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="torchtitan needs Python 3.11")
-@pytest.mark.parametrize("tensor_ranks", [1, 2])
-def test_torchtitan(tensor_ranks):
+def test_torchtitan():
     # FSDP looks for spmd_types when it is imported.
-    on_ranks(2 * tensor_ranks, titan_steps, tensor_ranks, start="spawn")
+    on_ranks(4, titan_steps, seconds=600, start="spawn")
 
 
 # ---- torchtune -----------------------------------------------------------------------------------
