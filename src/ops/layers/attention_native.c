@@ -34,6 +34,7 @@ typedef struct engine {
     int64_t padded;
     bool backward;
     sg_attention_tasks tasks;
+    int64_t done;               /* queries of each part, in earlier rounds */
     float scales[SG_TILE_KEYS]; /* the scale, once for each row of a product */
     scratch *scratch;           /* [threads] */
     float *key_sums;            /* [batch * heads, 2, keys, padded], in backward */
@@ -297,7 +298,12 @@ static void run_block(const block *at) {
 static void run_part(const void *data, sg_task task) {
     const engine *self = data;
     const sg_attention_job *job = self->job;
-    const sg_attention_part part = sg_attention_part_of(job, &self->tasks, task.begin);
+    sg_attention_part part = sg_attention_part_of(job, &self->tasks, task.begin);
+    part.first_query += self->done;
+    part.end_query = sg_min(part.end_query, part.first_query + self->tasks.round);
+    if (self->done > 0 && part.first_query >= part.end_query) {
+        return;
+    }
     block at = {.engine = self,
                 .own = &self->scratch[task.thread],
                 .batch = part.head / job->heads,
@@ -305,7 +311,7 @@ static void run_part(const void *data, sg_task task) {
                 .first = part.first_query,
                 .part = part};
     load_keys(&at);
-    for (int which = 0; part.writes_keys && which < 2; which++) {
+    for (int which = 0; part.writes_keys && self->done == 0 && which < 2; which++) {
         const int64_t row = (2 * part.head + which) * job->keys + part.first_key;
         const int64_t size = (part.end_key - part.first_key) * self->padded;
         memset(self->key_sums + row * self->padded, 0, sizeof(float) * (size_t)size);
@@ -370,9 +376,11 @@ static void lay_out(void *data, sg_workspace *workspace) {
 }
 
 static sg_status run(void *data) {
-    const engine *self = data;
+    engine *self = data;
     const sg_attention_job *job = self->job;
-    SG_TRY(sg_parallel_for(job->call, self->tasks.count, 1, run_part, self));
+    for (; self->done < sg_max(job->queries, 1); self->done += self->tasks.round) {
+        SG_TRY(sg_parallel_for(job->call, self->tasks.count, 1, run_part, self));
+    }
     const int64_t matrices = self->backward ? job->batch * job->heads / job->group * 2 : 0;
     return sg_parallel_for(job->call, matrices * sg_ceil_div(job->keys, SG_TILE_KEYS), 1, add_heads,
                            self);

@@ -8,6 +8,10 @@ enum {
      */
     WHOLE_PRODUCTS = 5,
     CUT_PRODUCTS = 9,
+    /* A task's multiply-adds in each product of one round. It loads its keys again for every round,
+     * which costs little beside this many queries. */
+    ROUND_WORK = 1 << 29,
+    LEAST_ROUND = 512,
 };
 
 sg_attention_tasks sg_cut_attention(const sg_attention_job *job, int block) {
@@ -23,6 +27,8 @@ sg_attention_tasks sg_cut_attention(const sg_attention_job *job, int block) {
             tasks.key_parts = 0;
         }
     }
+    tasks.round =
+        sg_round_up(sg_max(sg_fitting(ROUND_WORK, job->keys * job->width), LEAST_ROUND), block);
     tasks.count = job->batch * job->heads * (tasks.query_parts + tasks.key_parts);
     return tasks;
 }

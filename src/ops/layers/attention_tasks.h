@@ -3,7 +3,10 @@
  *
  * In forward a part is a range of one head's queries. In backward it is a whole head, unless there
  * are too few of those for the threads. Then ranges of queries make the queries' gradients, and
- * ranges of keys make the others, at the price of computing each tile's scores twice. */
+ * ranges of keys make the others, at the price of computing each tile's scores twice.
+ *
+ * A call can be cancelled only between tasks. So a long part is done in several rounds of tasks,
+ * each of which takes the part's next queries. */
 #ifndef SG_OPS_LAYERS_ATTENTION_TASKS_H
 #define SG_OPS_LAYERS_ATTENTION_TASKS_H
 
@@ -16,6 +19,7 @@ typedef struct sg_attention_tasks {
     int block;           /* queries in a block */
     int64_t query_parts; /* of each head */
     int64_t key_parts;   /* likewise; 0 unless backward is cut in two */
+    int64_t round;       /* the most queries of a part in one round */
 } sg_attention_tasks;
 
 typedef struct sg_attention_part {

@@ -158,6 +158,24 @@ def test_second_derivatives(name):
         assert_close(mine, right, 2e-5)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_so_long_that_it_is_done_in_rounds(causal):
+    def ours(*x):
+        return attention.attention(operators.Attention(*x, None, 0.03, causal))
+
+    def stock(*x):
+        return F.scaled_dot_product_attention(*x, is_causal=causal, scale=0.03)
+
+    inputs = [torch.randn(1, 1, 1100, 1000) for _ in range(3)]
+    torch.set_num_threads(1)
+    alone = outcome(ours, inputs)
+    for mine, right in zip(alone, outcome(stock, [x.double() for x in inputs]), strict=True):
+        assert_close(mine, right, 2e-5)
+    torch.set_num_threads(3)
+    assert all(map(torch.equal, alone, outcome(ours, inputs)))
+
+
 def test_a_weight_whose_storage_was_freed_is_refused():
     weight = torch.randn(4, 4)
     result = linear(x := torch.randn(3, 4, requires_grad=True), Projection(weight), None)
