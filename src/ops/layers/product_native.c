@@ -97,7 +97,9 @@ static void lay_out(void *data, sg_workspace *workspace) {
 /* An operand's rows or columns from `first` on. */
 static sg_rows part_of(const operand *of, int64_t first) {
     sg_rows part = of->rows;
-    part.data = sg_row_address(&part, of->by_depth ? first : 0, of->by_depth ? 0 : first);
+    if (part.data != NULL) { /* an operand of depth 0 may have no address */
+        part.data = sg_row_address(&part, of->by_depth ? first : 0, of->by_depth ? 0 : first);
+    }
     return part;
 }
 

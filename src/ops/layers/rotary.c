@@ -105,6 +105,10 @@ static void lay_out(void *data, sg_workspace *workspace) {
 
 static sg_status run(void *data) {
     job *self = data;
+    if (self->rotated == 0) {
+        /* Empty tables may have no address, and nothing is read from these stand-ins. */
+        self->tensors[COS] = self->tensors[SIN] = self->tensors[INPUT];
+    }
     order_dimensions(self);
     const int64_t rows = self->width > 0 ? sg_count(&self->tensors[INPUT], 3) : 0;
     return sg_parallel_for(self->call, rows, TASK_ROWS, run_task, self);
