@@ -59,6 +59,7 @@ set(sources
     src/ops/loss/linear/tokens.c
     src/ops/loss/logits.c
     src/ops/loss/reference.c
+    src/ops/loss/saved.c
     src/ops/loss/soft/engine.c
     src/ops/loss/soft/float64.c
     src/ops/loss/soft/gradients.c
@@ -84,6 +85,8 @@ set(sources
     src/runtime/call.c
     src/runtime/cpu.c
     src/runtime/dispatch.c
+    src/runtime/fingerprint.c
+    src/runtime/overlap.c
     src/runtime/parallel.c
     src/runtime/rows.c
     src/runtime/tensor.c

@@ -68,7 +68,10 @@ typedef enum sg_dtype {
 #define SG_MAX_SIZE ((int64_t)INT32_MAX)
 
 /* A view of the caller's memory. Strides count elements. Those of an input may be zero or
- * negative; those of an output must give every element its own address. */
+ * negative; those of an output must give every element its own address.
+ *
+ * An output that shares a byte with an input, another output, saved state or the workspace gives
+ * SG_ERROR_VALUE, except in a dry run. Views that only interleave, such as columns, share none. */
 typedef struct sg_tensor {
     void *data;
     int32_t dtype; /* an sg_dtype */
@@ -121,6 +124,14 @@ typedef struct sg_context {
     int64_t workspace_needed;
     int64_t least_budget;
     char message[256]; /* what went wrong and how to mend it; empty after success */
+
+    /* Nonzero, the default: saved state holds a hash of a sample of the tensors' values, and
+     * backward refuses it if its own differ. Set 0 in either call if they differ on purpose, as
+     * when an activation was compressed meanwhile. Shapes, labels and options must always agree. */
+    int64_t check_values;
+    /* Set by sg_forward and sg_soft_forward: the bytes at the end of `saved` that they left alone,
+     * and that backward will not need. Every byte before those has been written. */
+    int64_t saved_unused;
 } sg_context;
 
 static inline sg_context sg_context_default(void) {
@@ -128,6 +139,7 @@ static inline sg_context sg_context_default(void) {
     memset(&context, 0, sizeof context);
     context.struct_size = sizeof context;
     context.memory_budget = SG_DEFAULT_MEMORY_BUDGET;
+    context.check_values = 1;
     return context;
 }
 
@@ -277,7 +289,8 @@ static inline sg_coefficients sg_coefficients_default(void) {
 SG_API sg_status sg_forward(const sg_problem *problem, const sg_token_stats *stats, void *saved,
                             int64_t saved_size, sg_context *context);
 
-/* Computes gradients from what sg_forward saved for the same problem. It can be repeated. */
+/* Computes gradients from what sg_forward saved for the same problem. It can be repeated. State
+ * from another problem gives SG_ERROR_VALUE: see sg_context.check_values. */
 SG_API sg_status sg_backward(const sg_problem *problem, const void *saved, int64_t saved_size,
                              const sg_coefficients *coefficients, const sg_gradients *gradients,
                              sg_context *context);
@@ -607,7 +620,8 @@ SG_API sg_status sg_lstm_forward(const sg_lstm *lstm, const sg_tensor *h, const 
                                  void *saved, int64_t saved_size, sg_context *context);
 
 /* Computes gradients from those of every step's h and c, each [T, B, H] or NULL for zeros, and from
- * what sg_lstm_forward saved for the same `lstm`. It can be repeated. */
+ * what sg_lstm_forward saved for the same `lstm`, whose h0 and c0 must be unchanged too. It can be
+ * repeated. Other state gives SG_ERROR_VALUE: see sg_context.check_values. */
 SG_API sg_status sg_lstm_backward(const sg_lstm *lstm, const sg_tensor *h_gradient,
                                   const sg_tensor *c_gradient, const void *saved,
                                   int64_t saved_size, const sg_lstm_gradients *gradients,

@@ -83,12 +83,17 @@ sg_status sg_call_begin(sg_call *call, sg_context *context) {
     memset(call, 0, sizeof *call);
     call->context = sg_context_default();
     if (context != NULL) {
-        call->caller = context->struct_size >= sizeof *context ? context : NULL;
-        SG_TRY(sg_read_struct(call, "context", context, &call->context, sizeof call->context));
+        const size_t least = offsetof(sg_context, check_values);
+        const size_t given = context->struct_size;
+        call->caller = given == least || given >= sizeof *context ? context : NULL;
+        SG_TRY(sg_read_grown_struct(call, "context", context, &call->context, least,
+                                    sizeof call->context));
+        call->context.check_values |= given == least;
     }
     sg_context *own = &call->context;
     own->workspace_needed = 0;
     own->least_budget = 0;
+    own->saved_unused = 0;
     own->message[0] = '\0';
     if (own->backend != SG_BACKEND_NATIVE && own->backend != SG_BACKEND_REFERENCE) {
         return SG_FAIL(call, SG_ERROR_VALUE, "context.backend is %d, which is no sg_backend.",
@@ -111,6 +116,9 @@ sg_status sg_call_end(sg_call *call, sg_status status) {
         call->caller->workspace_needed = call->context.workspace_needed;
         call->caller->least_budget = call->context.least_budget;
         memcpy(call->caller->message, call->context.message, sizeof call->context.message);
+        if (call->caller->struct_size >= sizeof *call->caller) {
+            call->caller->saved_unused = call->context.saved_unused;
+        }
     }
     return status;
 }

@@ -6,6 +6,7 @@
 
 #include "base/compiler.h"
 #include "kernels/kernels.h"
+#include "runtime/overlap.h"
 #include "suregrad.h"
 
 typedef struct sg_call {
@@ -15,6 +16,7 @@ typedef struct sg_call {
     int threads;
     volatile int cancelled;
     double next_poll;
+    sg_buffers buffers; /* the arguments that have been checked so far */
 } sg_call;
 
 #define SG_TRY(expression)                                                                         \

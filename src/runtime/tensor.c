@@ -119,6 +119,7 @@ static sg_status check_layout(sg_call *call, const char *name, const sg_tensor *
         return SG_FAIL(call, SG_ERROR_VALUE, "%s.data is not aligned to its %d-byte elements.",
                        name, (int)size);
     }
+    sg_add_tensor(&call->buffers, name, tensor, size);
     return SG_OK;
 }
 
@@ -152,6 +153,7 @@ sg_status sg_check_shape(sg_call *call, const char *name, const sg_tensor *tenso
 }
 
 sg_status sg_check_writable(sg_call *call, const char *name, const sg_tensor *tensor) {
+    sg_mark_written(&call->buffers, name);
     if (sg_count(tensor, tensor->ndim) == 0) {
         return SG_OK;
     }
@@ -168,6 +170,24 @@ sg_status sg_check_writable(sg_call *call, const char *name, const sg_tensor *te
                            "%s has strides %s, so some of its elements share an address. Pass a "
                            "contiguous buffer.",
                            name, sg_format_list(tensor->strides, tensor->ndim).text);
+        }
+    }
+    return SG_OK;
+}
+
+static sg_status refuse_overlap(sg_call *call, const sg_buffer *output, const sg_buffer *other) {
+    return SG_FAIL(call, SG_ERROR_VALUE, "%s overlaps %s%s in memory. Give it a buffer of its own.",
+                   output->name, other->owner != NULL ? other->owner : "", other->name);
+}
+
+sg_status sg_check_overlaps(sg_call *call) {
+    const sg_buffer *first = call->buffers.each;
+    const sg_buffer *end = first + call->buffers.count;
+    for (const sg_buffer *output = first; output < end; output++) {
+        for (const sg_buffer *other = first; output->written && other < end; other++) {
+            if ((other < output || !other->written) && sg_share_memory(output, other)) {
+                return refuse_overlap(call, output, other);
+            }
         }
     }
     return SG_OK;

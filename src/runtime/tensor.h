@@ -46,12 +46,16 @@ sg_text sg_format_list(const int64_t *values, int count);
 sg_text sg_format_position(const sg_tensor *tensor, int64_t position);
 
 /* Each check names the tensor in its message. The first two also check that every element's
- * address can be computed; the others rely on that. */
+ * address can be computed; the others rely on that. They add the tensor to call->buffers as an
+ * input, and the last makes it an output. */
 sg_status sg_check_floats(sg_call *call, const char *name, const sg_tensor *tensor);
 sg_status sg_check_integers(sg_call *call, const char *name, const sg_tensor *tensor);
 sg_status sg_check_shape(sg_call *call, const char *name, const sg_tensor *tensor,
                          const int64_t *shape, int ndim);
 sg_status sg_check_writable(sg_call *call, const char *name, const sg_tensor *tensor);
+
+/* Fails if an output among call->buffers overlaps another of them. */
+sg_status sg_check_overlaps(sg_call *call);
 
 /* `name` starts the message, as in "The hidden size". */
 sg_status sg_check_limit(sg_call *call, const char *name, int64_t size, int64_t limit);

@@ -7,6 +7,7 @@
 #endif
 
 #include "base/sizes.h"
+#include "runtime/tensor.h"
 
 /* Under AddressSanitizer a poisoned gap follows each buffer, so that overruns inside the one
  * allocation are caught too. */
@@ -49,10 +50,10 @@ static sg_status acquire(sg_call *call, sg_workspace *workspace) {
     if (memory == NULL) {
         memory = workspace->owned = malloc((size_t)needed);
         if (memory == NULL) {
-            return SG_FAIL(call, SG_ERROR_MEMORY,
-                           "Could not allocate %lld bytes of workspace. Lower memory_budget, or "
-                           "pass fewer tokens at a time.",
-                           (long long)needed);
+            return SG_FAIL(
+                call, SG_ERROR_MEMORY,
+                "Could not allocate %lld bytes of workspace. Pass fewer tokens at a time%s.",
+                (long long)needed, context->least_budget > 0 ? ", or lower memory_budget" : "");
         }
         sg_advise_huge_pages(memory, needed);
     } else if (context->workspace_size < needed) {
@@ -61,6 +62,8 @@ static sg_status acquire(sg_call *call, sg_workspace *workspace) {
                        "gives the size beforehand.",
                        (long long)context->workspace_size, (long long)needed);
     }
+    sg_add_output(&call->buffers, "context.workspace", context->workspace, needed, 1);
+    SG_TRY(sg_check_overlaps(call));
     workspace->base = align_up(memory, SG_CACHE_LINE);
     workspace->used = 0;
     return SG_OK;

@@ -12,7 +12,8 @@ typedef struct sg_workspace {
 
 /* Runs an operation in its workspace. `lay_out` takes the operation's buffers, and is called twice:
  * first to count their bytes, when every buffer is NULL, and then with the memory. `run` follows.
- * A dry run stops after the count, which is reported in context.workspace_needed. */
+ * A dry run stops after the count, which is reported in context.workspace_needed. Otherwise the
+ * last check before `run` is that the call's outputs overlap nothing, the workspace included. */
 sg_status sg_with_workspace(sg_call *call, void (*lay_out)(void *data, sg_workspace *workspace),
                             sg_status (*run)(void *data), void *data);
 

@@ -7,7 +7,7 @@ list(TRANSFORM kernel_sets REPLACE "/kernels.c" "")
 list(JOIN kernel_sets "," kernel_set_names)
 
 # The tests link the static library, because those of the kernels reach behind suregrad.h.
-foreach(name kernels matmul loss soft layers balance lstm scan interface)
+foreach(name kernels matmul loss soft layers balance lstm scan interface overlap saved)
   add_executable(test_${name} test_${name}.c support.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(test_${name} PRIVATE TEST_ISA_NAMES="${kernel_set_names}")

@@ -82,6 +82,10 @@ class Context(Sized):
         ("workspace_needed", c_int64),
         ("least_budget", c_int64),
         ("message", c_char * 256),
+        # It stays 0. Autograd pairs each backward with its forward, and a compiler or a hook on
+        # saved tensors may round an activation differently in between.
+        ("check_values", c_int64),
+        ("saved_unused", c_int64),
     )
 
 

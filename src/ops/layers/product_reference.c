@@ -85,6 +85,9 @@ static void run_task(const void *data, sg_task task) {
 }
 
 sg_status sg_product_reference(const sg_product_job *job) {
-    const int64_t elements = job->call->context.dry_run ? 0 : job->rows * job->columns;
-    return sg_parallel_for(job->call, elements, 256, run_task, job);
+    if (job->call->context.dry_run) {
+        return SG_OK;
+    }
+    SG_TRY(sg_check_overlaps(job->call));
+    return sg_parallel_for(job->call, job->rows * job->columns, 256, run_task, job);
 }

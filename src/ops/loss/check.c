@@ -131,10 +131,6 @@ static sg_status check_gradient(sg_job *job, const char *name, sg_tensor *gradie
     }
     SG_TRY(sg_check_floats(call, name, gradient));
     SG_TRY(sg_check_shape(call, name, gradient, of->shape, of->ndim));
-    if (gradient->data == of->data && sg_count(of, of->ndim) > 0) {
-        return SG_FAIL(call, SG_ERROR_VALUE,
-                       "%s has the address of its tensor. Give it a buffer of its own.", name);
-    }
     job->backward = true;
     return sg_check_writable(call, name, gradient);
 }
@@ -207,17 +203,5 @@ sg_status sg_check_budget(sg_call *call, int64_t least) {
                        "is %lld bytes.",
                        (long long)call->context.memory_budget, (long long)least);
     }
-    return SG_OK;
-}
-
-sg_status sg_attach_saved(sg_job *job, const void *saved, int64_t size, int64_t least) {
-    if (saved == NULL || (uintptr_t)saved % sizeof(double) != 0 || size < least) {
-        return SG_FAIL(job->call, SG_ERROR_VALUE,
-                       "saved must be 8-byte aligned and hold %lld bytes or more, as the macro for "
-                       "the least saved state says. saved_size is %lld.",
-                       (long long)least, (long long)size);
-    }
-    job->saved = (sg_saved *)saved;
-    job->saved_size = size;
     return SG_OK;
 }

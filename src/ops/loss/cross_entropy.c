@@ -78,6 +78,10 @@ static sg_status check_loss(const sg_job *job, const sg_loss *loss) {
         SG_TRY(
             sg_check_shape(call, "token_weight", &loss->token_weight, target->shape, target->ndim));
     }
+    sg_add_input(&call->buffers, "divisor", loss->divisor, 1, sizeof(double));
+    sg_add_input(&call->buffers, "token_upstream", loss->token_upstream, job->tokens,
+                 sizeof(double));
+    sg_add_output(&call->buffers, "token_loss", loss->token_loss, job->tokens, sizeof(double));
     return check_reduction(call, loss);
 }
 

@@ -79,20 +79,6 @@ const sg_microkernel *sg_microkernel_of(const sg_job *job) {
     return sg_microkernel_for(job->call->kernels, operand_dtype(&job->problem));
 }
 
-sg_saved sg_describe_job(const sg_job *job, uint64_t magic) {
-    uint64_t hash = 0;
-    for (int64_t position = 0; position < job->tokens; position++) {
-        hash = (hash ^ (uint64_t)sg_label(job, position)) * 0x100000001B3U + 1;
-    }
-    return (sg_saved){.magic = magic,
-                      .backend = job->call->context.backend,
-                      .tokens = job->tokens,
-                      .live = job->live,
-                      .vocab = job->vocab,
-                      .hidden = job->hidden,
-                      .labels_hash = hash};
-}
-
 /* Clears rows of a gradient: those of ignored tokens, or all. */
 typedef struct clearing {
     const sg_job *job;

@@ -28,18 +28,25 @@ typedef struct sg_record {
     double slope;       /* the softcap's derivative at the label */
 } sg_record;
 
-/* Saved state starts with this header. One record for each position follows, then kept logits. */
-typedef struct sg_saved {
+/* The problem that saved state belongs to. The last three fields are hashes. */
+typedef struct sg_saved_problem {
     uint64_t magic;
     int64_t backend;
     int64_t tokens;
-    int64_t live;
     int64_t vocab;
     int64_t hidden;
-    uint64_t labels_hash;
+    uint64_t labels;
+    uint64_t options;
+    uint64_t values; /* 0 without context.check_values */
+} sg_saved_problem;
+
+/* Saved state starts with this header. One record for each position follows, then kept logits. */
+typedef struct sg_saved {
+    sg_saved_problem problem;
     int64_t has_entropy;
     int64_t kept;              /* ranges of the vocabulary, or with soft targets whole rows */
     int64_t kept_exponentials; /* in bfloat16; or else raw logits in float32 */
+    int64_t kept_bytes;
 } sg_saved;
 
 typedef struct sg_job sg_job;
@@ -64,6 +71,7 @@ struct sg_job {
 
     sg_saved *saved; /* written by forward alone, read by backward alone; or NULL */
     int64_t saved_size;
+    int64_t saved_least; /* the bytes before the kept logits */
 
     /* The function to compute: `report` receives a token's statistics, and `coefficients` says how
      * much each counts in the gradient. Engines call them on the calling thread, once for each live
@@ -122,12 +130,6 @@ sg_status sg_check_job(sg_job *job, const sg_gradients *gradients);
 
 /* Reports the least budget, and fails if the call's is smaller. */
 sg_status sg_check_budget(sg_call *call, int64_t least);
-
-/* Gives the job its saved state, which must hold `least` bytes. */
-sg_status sg_attach_saved(sg_job *job, const void *saved, int64_t size, int64_t least);
-
-/* The header fields that tie saved state to its problem, which are those before has_entropy. */
-sg_saved sg_describe_job(const sg_job *job, uint64_t magic);
 
 /* Runs the engine for the job's backend, then clears the gradients that no live token wrote. */
 sg_status sg_run_job(sg_job *job);

@@ -1,6 +1,7 @@
 /* The native engine for logits that exist already. It reads each token's row once in forward and
  * once in backward, and keeps only the token's record in between. */
 #include "base/sizes.h"
+#include "ops/loss/saved.h"
 #include "ops/loss/softmax.h"
 #include "runtime/parallel.h"
 #include "runtime/rows.h"
@@ -134,6 +135,7 @@ static void lay_out(void *data, sg_workspace *workspace) {
 static sg_status run(void *data) {
     chunk *self = data;
     const sg_job *job = self->job;
+    sg_start_saved(job);
     sg_token token = {-1, -1};
     for (int64_t done = 0; done < job->live; done += CHUNK) {
         self->count = sg_min(CHUNK, job->live - done);

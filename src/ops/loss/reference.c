@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
+#include "ops/loss/saved.h"
 
 enum { ENTRIES_PER_POLL = 1024 };
 
@@ -148,6 +149,7 @@ void sg_write_reference_head(const sg_reference *self) {
 static sg_status run(void *data) {
     const sg_reference *self = data;
     const sg_job *job = self->job;
+    sg_start_saved(job);
     sg_clear_reference(self);
     sg_token token = {-1, -1};
     for (int64_t index = 0; index < job->live; index++) {

@@ -1,9 +1,8 @@
 /* sg_forward, sg_backward and sg_forward_backward: jobs whose objective is the caller's arrays. */
-#include "ops/loss/job.h"
+#include "ops/loss/saved.h"
 
 static const uint64_t SAVED_MAGIC = 0x3164657661736773U; /* "sgsaved1" */
 
-_Static_assert(sizeof(sg_saved) <= SG_SAVED_LEAST(0), "the header must fit its place");
 _Static_assert(sizeof(sg_record) == SG_SAVED_LEAST(1) - SG_SAVED_LEAST(0), "one record a token");
 
 typedef struct request {
@@ -48,6 +47,12 @@ static sg_terms coefficients(const sg_job *job, sg_token token, double logsumexp
 static sg_status want_stats(sg_job *job, const sg_token_stats *stats) {
     sg_token_stats *own = &((request *)job->objective)->stats;
     SG_TRY(sg_read_struct(job->call, "token_stats", stats, own, sizeof *own));
+    sg_buffers *buffers = &job->call->buffers;
+    sg_add_output(buffers, "token_stats.nll", own->nll, job->tokens, sizeof(double));
+    sg_add_output(buffers, "token_stats.smooth", own->smooth, job->tokens, sizeof(double));
+    sg_add_output(buffers, "token_stats.logsumexp", own->logsumexp, job->tokens, sizeof(double));
+    sg_add_output(buffers, "token_stats.entropy", own->entropy, job->tokens, sizeof(double));
+    sg_add_output(buffers, "token_stats.argmax", own->argmax, job->tokens, sizeof(int64_t));
     job->forward = true;
     job->smooth |= own->smooth != NULL;
     job->entropy |= own->entropy != NULL;
@@ -58,18 +63,21 @@ static sg_status want_stats(sg_job *job, const sg_token_stats *stats) {
 static sg_status want_gradients(sg_job *job, const sg_coefficients *given) {
     sg_coefficients *own = &((request *)job->objective)->coefficients;
     SG_TRY(sg_read_struct(job->call, "coefficients", given, own, sizeof *own));
+    sg_buffers *buffers = &job->call->buffers;
+    sg_add_input(buffers, "coefficients.nll", own->nll, job->tokens, sizeof(double));
+    sg_add_input(buffers, "coefficients.smooth", own->smooth, job->tokens, sizeof(double));
+    sg_add_input(buffers, "coefficients.logsumexp", own->logsumexp, job->tokens, sizeof(double));
+    sg_add_input(buffers, "coefficients.logsumexp_squared", own->logsumexp_squared, job->tokens,
+                 sizeof(double));
+    sg_add_input(buffers, "coefficients.entropy", own->entropy, job->tokens, sizeof(double));
     job->smooth |= own->smooth != NULL;
     job->entropy |= own->entropy != NULL;
     return SG_OK;
 }
 
 static sg_status check_saved(const sg_job *job) {
-    const sg_saved expected = sg_describe_job(job, SAVED_MAGIC);
-    if (memcmp(job->saved, &expected, offsetof(sg_saved, has_entropy)) != 0) {
-        return SG_FAIL(job->call, SG_ERROR_VALUE,
-                       "saved does not come from a successful sg_forward with these shapes, labels "
-                       "and backend. Run sg_forward again.");
-    }
+    const sg_saved_problem expected = sg_describe_job(job, NULL, SAVED_MAGIC);
+    SG_TRY(sg_check_saved(job, &expected, "sg_forward"));
     if (job->entropy && !job->saved->has_entropy) {
         return SG_FAIL(job->call, SG_ERROR_VALUE,
                        "coefficients.entropy is set, but sg_forward was not asked for the entropy. "
@@ -89,9 +97,6 @@ static sg_status start(request *self, sg_context *context, const sg_problem *pro
 
 static sg_status run_forward(sg_job *job) {
     const sg_status status = sg_run_job(job);
-    if (status == SG_ERROR_CANCELLED && job->saved != NULL) {
-        job->saved->magic = 0;
-    }
     if (status != SG_OK || job->call->context.dry_run) {
         return status;
     }
@@ -102,9 +107,8 @@ static sg_status run_forward(sg_job *job) {
         }
     }
     if (job->saved != NULL) {
-        const sg_saved header = sg_describe_job(job, SAVED_MAGIC);
-        memcpy(job->saved, &header, offsetof(sg_saved, has_entropy));
-        job->saved->has_entropy = job->entropy;
+        const sg_saved_problem problem = sg_describe_job(job, NULL, SAVED_MAGIC);
+        sg_finish_saved(job, &problem);
     }
     return SG_OK;
 }

@@ -6,8 +6,8 @@ static int64_t gates_stride(const sg_lstm_job *job) {
 }
 
 int64_t sg_lstm_state_floats(const sg_lstm_job *job) {
-    const int64_t per_token = gates_stride(job) + 2 * sg_round_up(job->hidden, SG_LANES);
-    return (job->time + 1) * job->batch * per_token;
+    const int64_t h_and_c = 2 * sg_round_up(job->hidden, SG_LANES);
+    return (job->time * gates_stride(job) + (job->time + 1) * h_and_c) * job->batch;
 }
 
 sg_lstm_engine sg_lstm_engine_of(const sg_lstm_job *job, float *state) {

@@ -28,9 +28,6 @@ typedef struct sg_lstm_engine {
     int64_t gates_stride;
 } sg_lstm_engine;
 
-/* The size of the saved state. */
-int64_t sg_lstm_state_floats(const sg_lstm_job *job);
-
 /* `state` is the saved state, or NULL while the workspace is being counted. */
 sg_lstm_engine sg_lstm_engine_of(const sg_lstm_job *job, float *state);
 

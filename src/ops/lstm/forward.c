@@ -107,6 +107,10 @@ static void run_cells(const void *data, const sg_matmul_task *task) {
         float *h_before = engine->h + (t * job->batch + b) * engine->padded + unit;
         float *h = h_before + job->batch * engine->padded;
         engine->kernels->cell_forward(&cell, self->bias + 4 * unit, h_before, h);
+        if (unit + units == job->hidden) {
+            /* The row's spare vector is part of the saved state too. */
+            memset(cell.gates + 4 * (engine->padded - unit), 0, SG_VECTOR_BYTES);
+        }
         sg_prefetch_row(&next_h_out, b, unit, units);
         sg_prefetch_row(&next_c_out, b, unit, units);
         sg_write_row(&self->h, (t + 1) % 2 * job->batch + b, unit, units, h);

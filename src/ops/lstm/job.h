@@ -19,6 +19,9 @@ typedef struct sg_lstm_job {
     float *saved; /* the saved state after its header; NULL if no backward will follow */
 } sg_lstm_job;
 
+/* The size of the native backend's saved state, which is below SG_LSTM_SAVED(). */
+int64_t sg_lstm_state_floats(const sg_lstm_job *job);
+
 sg_status sg_lstm_native_forward(const sg_lstm_job *job);
 sg_status sg_lstm_native_backward(const sg_lstm_job *job);
 

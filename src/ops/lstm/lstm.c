@@ -1,12 +1,14 @@
 /* sg_lstm_forward and sg_lstm_backward: their checks, and the choice of a backend. */
 #include "base/sizes.h"
 #include "ops/lstm/job.h"
+#include "runtime/fingerprint.h"
 
 static const int64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
 
 /* Saved state starts with this, so that backward can tell that it belongs to the same layer. */
 typedef struct header {
-    int64_t words[8];
+    int64_t words[7];
+    uint64_t values; /* a hash, or 0 without context.check_values */
 } header;
 
 /* A tensor that belongs to the layer, and the shape that it must have. */
@@ -119,7 +121,7 @@ static sg_status check_sequence(const sg_lstm_job *job, const char *name, const 
     return check_part(job, sequence, output, true);
 }
 
-static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size) {
+static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size, bool output) {
     const int64_t needed = SG_LSTM_SAVED(job->time, job->batch, job->hidden);
     if (saved == NULL || (uintptr_t)saved % 8 != 0 || size < needed) {
         return SG_FAIL(
@@ -128,29 +130,49 @@ static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size) 
             "but saved_size is %lld.",
             (long long)needed, (long long)size);
     }
+    (output ? sg_add_output : sg_add_input)(&job->call->buffers, "saved", saved, needed, 1);
     job->saved = (float *)((char *)saved + sizeof(header));
     return SG_OK;
 }
 
 static header header_of(const sg_lstm_job *job) {
-    return (header){{MAGIC, job->call->context.backend, job->time, job->batch, job->inputs,
-                     job->hidden, job->lstm.input.dtype}};
+    const sg_lstm *lstm = &job->lstm;
+    const sg_tensor *const tensors[] = {&lstm->input, &lstm->kernel, &lstm->recurrent_kernel,
+                                        &lstm->bias,  &lstm->h0,     &lstm->c0,
+                                        &lstm->update};
+    int64_t kinds = lstm->input.dtype; /* and a bit for each tensor that is present */
+    uint64_t values = 0;
+    for (size_t index = 0; index < sizeof tensors / sizeof *tensors; index++) {
+        kinds = 2 * kinds + sg_present(tensors[index]);
+        values = job->call->context.check_values ? sg_hash_tensor(values, tensors[index]) : 0;
+    }
+    const int64_t backend = job->call->context.backend;
+    return (header){{MAGIC, backend, job->time, job->batch, job->inputs, job->hidden, kinds},
+                    values};
 }
 
 static bool is_native(const sg_lstm_job *job) {
     return job->call->context.backend == SG_BACKEND_NATIVE;
 }
 
+/* Clears what the backend has no use for, so that no byte is left over from an earlier call. */
+static void finish_saved(const sg_lstm_job *job, char *saved) {
+    const header written = header_of(job);
+    char *unused = (char *)(job->saved + (is_native(job) ? sg_lstm_state_floats(job) : 0));
+    memcpy(saved, &written, sizeof written);
+    memset(unused, 0, (size_t)(saved + SG_LSTM_SAVED(job->time, job->batch, job->hidden) - unused));
+}
+
 static sg_status forward(sg_lstm_job *job, void *saved, int64_t saved_size) {
     if (saved != NULL) {
-        SG_TRY(check_saved(job, saved, saved_size));
+        SG_TRY(check_saved(job, saved, saved_size, true));
     }
     const sg_status status =
         is_native(job) ? sg_lstm_native_forward(job) : sg_lstm_reference(job, false);
-    const bool ran = status == SG_OK || status == SG_ERROR_CANCELLED;
-    if (saved != NULL && ran && !job->call->context.dry_run) {
-        const header written = status == SG_OK ? header_of(job) : (header){{0}};
-        memcpy(saved, &written, sizeof written);
+    if (saved != NULL && status == SG_ERROR_CANCELLED) {
+        memset(saved, 0, sizeof(header));
+    } else if (saved != NULL && status == SG_OK && !job->call->context.dry_run) {
+        finish_saved(job, saved);
     }
     return status;
 }
@@ -161,12 +183,16 @@ static sg_status backward(sg_lstm_job *job, const void *saved, int64_t saved_siz
     SG_TRY(sg_read_struct(call, "lstm_gradients", gradients, &job->gradients, sizeof *gradients));
     SG_TRY(check_parts(job, true));
     if (!call->context.dry_run) {
-        SG_TRY(check_saved(job, saved, saved_size));
+        SG_TRY(check_saved(job, saved, saved_size, false));
         const header expected = header_of(job);
-        if (memcmp(saved, &expected, sizeof expected) != 0) {
+        header found;
+        memcpy(&found, saved, sizeof found);
+        if (memcmp(found.words, expected.words, sizeof found.words) != 0) {
             return SG_FAIL(call, SG_ERROR_VALUE,
-                           "saved is not what sg_lstm_forward left for this layer and backend.");
+                           "saved is not what sg_lstm_forward left for this layer and backend, "
+                           "with these shapes and optional tensors. Run sg_lstm_forward again.");
         }
+        SG_TRY(sg_check_fingerprint(call, found.values, expected.values));
     }
     return is_native(job) ? sg_lstm_native_backward(job) : sg_lstm_reference(job, true);
 }

@@ -1,5 +1,6 @@
 /* The fused linear loss: the loops over chunks and tiles, and the memory that they work in. */
 #include "ops/loss/linear/engine.h"
+#include "ops/loss/saved.h"
 
 enum {
     /* With fewer tokens, the errors of rounding logit gradients to bfloat16 do not average out.
@@ -118,6 +119,11 @@ static void place_kept_logits(sg_engine *engine, int64_t chunk) {
     if (job->forward) {
         saved->kept = engine->kept_ranges;
         saved->kept_exponentials = engine->kept_exponentials;
+        saved->kept_bytes = engine->kept_ranges * range_bytes;
+        if (engine->kept_ranges == engine->plan.ranges) {
+            /* The vocabulary's last range may not fill its room. */
+            memset(engine->kept + saved->kept_bytes - range_bytes, 0, (size_t)range_bytes);
+        }
     } else if (engine->kept_exponentials && engine->kernels->differentiate_kept == NULL) {
         engine->kept_ranges = 0; /* forward ran on a kernel set with bfloat16, and this has none */
     } else {
@@ -192,6 +198,7 @@ static sg_status run(void *data) {
     sg_engine *engine = data;
     const sg_job *job = engine->job;
     const sg_problem *problem = &job->problem;
+    sg_start_saved(job);
     if (job->live == 0) {
         return SG_OK;
     }

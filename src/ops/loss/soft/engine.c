@@ -4,6 +4,8 @@
  * of logits, in the saved state or in the workspace. Each also gets a part of the 16 MiB. */
 #include "ops/loss/soft/engine.h"
 
+#include "ops/loss/saved.h"
+
 enum {
     FREE_BYTES = 3 << 20,
     /* Gradients of fewer tokens or entries are multiplied in float32, because the errors of
@@ -187,10 +189,23 @@ static void place_saved(sg_soft_engine *engine) {
         engine->chunk_rows = engine->kept_rows;
     }
     engine->kept = sg_min(engine->kept, student->forward ? student->live : student->saved->kept);
+    const int64_t room = engine->kept;
     /* A word of bfloat16 pairs two tokens, so the first one that is not kept must start a word. */
     engine->kept -= engine->kept < student->live ? engine->kept % 2 : 0;
     if (student->forward) {
         student->saved->kept = engine->kept;
+        student->saved->kept_bytes = room * row_bytes(engine);
+    }
+}
+
+/* Clears the ends of the kept rows, and an odd row's room, so that no byte is left over there. */
+static void clear_padding(const sg_soft_engine *engine) {
+    const sg_job *student = &engine->job->student;
+    const int64_t rows = student->saved->kept_bytes / row_bytes(engine) * engine->heads;
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t used = row < engine->kept * engine->heads ? student->vocab : 0;
+        memset(engine->kept_rows + row * engine->pitch + used, 0,
+               sizeof(float) * (size_t)(engine->pitch - used));
     }
 }
 
@@ -222,6 +237,7 @@ static sg_status run_chunks(sg_soft_engine *engine, int64_t first, int64_t end) 
 static sg_status run(void *data) {
     sg_soft_engine *engine = data;
     const sg_job *student = &engine->job->student;
+    sg_start_saved(student);
     if (student->saved != NULL) {
         place_saved(engine);
     }
@@ -238,6 +254,9 @@ static sg_status run(void *data) {
     if (student->forward) {
         SG_TRY(run_chunks(engine, engine->kept, student->live));
         SG_TRY(run_chunks(engine, 0, engine->kept));
+    }
+    if (student->forward && student->saved != NULL) {
+        clear_padding(engine);
     }
     if (!student->backward || (student->forward && engine->gradient_chunk == engine->chunk)) {
         return SG_OK;

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "ops/loss/saved.h"
 #include "ops/loss/soft/job.h"
 
 typedef struct engine {
@@ -139,6 +140,7 @@ static sg_status run_token(const engine *self, sg_token token) {
 static sg_status run(void *data) {
     const engine *self = data;
     const sg_job *student = &self->job->student;
+    sg_start_saved(student);
     sg_clear_reference(&self->student);
     sg_token token = {-1, -1};
     for (int64_t index = 0; index < student->live; index++) {

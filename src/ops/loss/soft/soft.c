@@ -3,7 +3,9 @@
 #include <float.h>
 
 #include "base/sizes.h"
+#include "ops/loss/saved.h"
 #include "ops/loss/soft/job.h"
+#include "runtime/fingerprint.h"
 
 static const uint64_t SAVED_MAGIC = 0x3174666f736773U; /* "sgsoft1" */
 
@@ -62,7 +64,9 @@ static sg_status check_teacher(sg_soft_job *job) {
     teacher->problem.target = student->problem.target;
     teacher->problem.ignore_index = student->problem.ignore_index;
     teacher->problem.shift = 0;
+    call->buffers.owner = "the teacher's ";
     const sg_status status = sg_check_job(teacher, NULL);
+    call->buffers.owner = NULL;
     if (status != SG_OK) {
         char reason[sizeof call->context.message];
         memcpy(reason, call->context.message, sizeof reason);
@@ -100,6 +104,8 @@ static sg_status check_ids(const sg_soft_job *job) {
                        "id_count is %lld, but must be 0 to SG_MAX_SIZE, and 0 without ids.",
                        (long long)count);
     }
+    sg_add_input(&student->call->buffers, "ids", job->target.ids, student->tokens * count,
+                 sizeof(int64_t));
     const int64_t tokens = student->call->context.dry_run || count == 0 ? 0 : student->tokens;
     for (int64_t position = 0; position < tokens; position++) {
         const int64_t live_count = sg_label(student, position) >= 0 ? count : 0;
@@ -172,6 +178,23 @@ static sg_status start(request *self, sg_context *context, const sg_problem *pro
     return check_target(job);
 }
 
+static void add_stats(const sg_soft_job *job) {
+    const sg_soft_stats *stats = &job->stats;
+    sg_buffers *buffers = &job->student.call->buffers;
+    const int64_t tokens = job->student.tokens;
+    const int64_t ids = tokens * job->target.id_count;
+    const int64_t top = tokens * stats->top_k;
+    sg_add_output(buffers, "soft_stats.loss", stats->loss, tokens, sizeof(double));
+    sg_add_output(buffers, "soft_stats.entropy", stats->entropy, tokens, sizeof(double));
+    sg_add_output(buffers, "soft_stats.mean_logit", stats->mean_logit, tokens, sizeof(double));
+    sg_add_output(buffers, "soft_stats.log_sum_squares", stats->log_sum_squares, tokens,
+                  sizeof(double));
+    sg_add_output(buffers, "soft_stats.argmax", stats->argmax, tokens, sizeof(int64_t));
+    sg_add_output(buffers, "soft_stats.logprobs", stats->logprobs, ids, sizeof(double));
+    sg_add_output(buffers, "soft_stats.top_ids", stats->top_ids, top, sizeof(int64_t));
+    sg_add_output(buffers, "soft_stats.top_logprobs", stats->top_logprobs, top, sizeof(double));
+}
+
 static sg_status want_stats(sg_soft_job *job, const sg_soft_stats *given) {
     sg_job *student = &job->student;
     const sg_soft_stats *stats = &job->stats;
@@ -185,30 +208,43 @@ static sg_status want_stats(sg_soft_job *job, const sg_soft_stats *given) {
             "top_ids and top_logprobs are set.",
             (long long)stats->top_k, (long long)student->vocab);
     }
+    add_stats(job);
     student->forward = true;
     return SG_OK;
 }
 
 static sg_status want_gradients(sg_soft_job *job, const sg_soft_coefficients *given) {
-    return sg_read_struct(job->student.call, "soft_coefficients", given, &job->coefficients,
-                          sizeof job->coefficients);
+    sg_call *call = job->student.call;
+    sg_soft_coefficients *own = &job->coefficients;
+    const int64_t tokens = job->student.tokens;
+    SG_TRY(sg_read_struct(call, "soft_coefficients", given, own, sizeof *own));
+    sg_add_input(&call->buffers, "soft_coefficients.loss", own->loss, tokens, sizeof(double));
+    sg_add_input(&call->buffers, "soft_coefficients.entropy", own->entropy, tokens, sizeof(double));
+    sg_add_input(&call->buffers, "soft_coefficients.logprobs", own->logprobs,
+                 tokens * job->target.id_count, sizeof(double));
+    return SG_OK;
 }
 
 /* ---- The three functions --------------------------------------------------------------------- */
 
-/* The header fields that tie saved state to its problem, and to its kind of target. */
-static sg_saved describe(const sg_soft_job *job) {
-    const uint64_t kind = job->has_teacher ? 2 + (uint64_t)job->target.divergence
-                                           : sg_present(&job->target.probabilities);
-    return sg_describe_job(&job->student, SAVED_MAGIC | kind << 56);
+/* The ids are no part of it, because backward takes those that top_k has found. */
+static sg_saved_problem describe(const sg_soft_job *job) {
+    const sg_soft_target *target = &job->target;
+    const sg_job *teacher = job->has_teacher ? &job->teacher : NULL;
+    const bool has_beta = job->has_teacher && target->divergence == SG_DIVERGENCE_JSD;
+    const uint64_t kind =
+        job->has_teacher ? 2 + (uint64_t)target->divergence : sg_present(&target->probabilities);
+    sg_saved_problem problem = sg_describe_job(&job->student, teacher, SAVED_MAGIC);
+    problem.options = sg_hash_word(problem.options, kind);
+    problem.options = sg_hash_number(problem.options, has_beta ? target->beta : 0.0);
+    problem.options = sg_hash_number(problem.options, target->label_smoothing);
+    problem.options = sg_hash_number(problem.options, target->z_loss);
+    return problem;
 }
 
 static sg_status run_forward(sg_soft_job *job) {
     sg_job *student = &job->student;
     const sg_status status = sg_run_job(student);
-    if (status == SG_ERROR_CANCELLED && student->saved != NULL) {
-        student->saved->magic = 0;
-    }
     if (status != SG_OK || student->call->context.dry_run) {
         return status;
     }
@@ -218,8 +254,8 @@ static sg_status run_forward(sg_soft_job *job) {
         }
     }
     if (student->saved != NULL) {
-        const sg_saved header = describe(job);
-        memcpy(student->saved, &header, offsetof(sg_saved, has_entropy));
+        const sg_saved_problem problem = describe(job);
+        sg_finish_saved(student, &problem);
     }
     return SG_OK;
 }
@@ -242,12 +278,8 @@ static sg_status backward(sg_soft_job *job, const void *saved, int64_t size,
         SG_TRY(sg_attach_saved(student, saved, size, SG_SOFT_SAVED_LEAST(student->tokens)));
     }
     if (!dry_run) {
-        const sg_saved expected = describe(job);
-        if (memcmp(student->saved, &expected, offsetof(sg_saved, has_entropy)) != 0) {
-            return SG_FAIL(student->call, SG_ERROR_VALUE,
-                           "saved does not come from a successful sg_soft_forward with these "
-                           "shapes, live tokens, kind of target and backend. Run it again.");
-        }
+        const sg_saved_problem expected = describe(job);
+        SG_TRY(sg_check_saved(student, &expected, "sg_soft_forward"));
     }
     return student->backward ? sg_run_job(student) : SG_OK;
 }
