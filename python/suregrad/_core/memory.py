@@ -26,12 +26,22 @@ _MARK_FREE = (
 )
 
 
-def _map(size: int) -> mmap.mmap:
+class _Pages(mmap.mmap):
+    """Both numbers count bytes from the start. Beyond the larger, there are only zeros."""
+
+    stale = 0  # what earlier buffers may have written
+    written = 0  # what the present one may
+
+
+_pages_at: weakref.WeakValueDictionary[int, _Pages] = weakref.WeakValueDictionary()
+
+
+def _map(size: int) -> _Pages:
     try:
         if sys.platform == "win32":
-            pages = mmap.mmap(-1, size)
+            pages = _Pages(-1, size)
         else:
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            pages = _Pages(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"Could not allocate {size} bytes.") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -44,23 +54,25 @@ class _Pool:
     """It needs no lock, which a finalizer could not safely take: a deque's methods are atomic."""
 
     def __init__(self) -> None:
-        self.spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
+        self.spare: collections.deque[_Pages] = collections.deque(maxlen=1)
 
     def take(self, length: int, dtype: torch.dtype) -> Tensor:
         size = length * dtype.itemsize
         pages = self._reuse(size) or _map(size)
         owner = np.frombuffer(pages, dtype=np.uint8, count=size)
+        pages.stale, pages.written = max(pages.stale, pages.written), size
+        _pages_at[owner.ctypes.data] = pages
         weakref.finalize(owner, self._hold, pages).atexit = False
         return torch.frombuffer(owner, dtype=dtype)
 
-    def _reuse(self, size: int) -> mmap.mmap | None:
+    def _reuse(self, size: int) -> _Pages | None:
         try:
             pages = self.spare.pop()
         except IndexError:
             return None
         return pages if len(pages) >= size else None
 
-    def _hold(self, pages: mmap.mmap) -> None:
+    def _hold(self, pages: _Pages) -> None:
         if _MARK_FREE is not None and all(len(other) <= len(pages) for other in tuple(self.spare)):
             with contextlib.suppress(OSError):
                 pages.madvise(_MARK_FREE)
@@ -86,7 +98,15 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return tensor if tensor is None or is_aligned(tensor) else tensor.clone()
+    """The tensor, or else a copy, whose values lie in memory as C reads them.
+
+    Those of a lazily negated view do not. Nor do the zeros without memory that autograd gives as
+    the gradient of a function such as `sgn`.
+    """
+    if tensor is None:
+        return None
+    has_memory = tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+    return tensor if has_memory and is_aligned(tensor) and not tensor.is_neg() else tensor.clone()
 
 
 def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -97,6 +117,18 @@ def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(length, dtype=dtype, device=device)
     return _scratch.take(length, dtype)
+
+
+def clear_unused(buffer: Tensor, unused: int) -> None:
+    """Makes the last `unused` bytes of a buffer from `scratch` zeros. Nothing may write them later.
+
+    Only what earlier buffers left there is touched, so a loop of like calls pays nothing.
+    """
+    pages = _pages_at.get(buffer.data_ptr())
+    if pages is not None:
+        used, end = buffer.nbytes - unused, min(pages.stale, buffer.nbytes)
+        np.frombuffer(pages, dtype=np.uint8)[used:end] = 0
+        pages.stale, pages.written = pages.stale if pages.stale > end else 0, used
 
 
 def gradient_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -100,7 +100,9 @@ class CBackend:
     def forward(self, problem: Problem, wanted: Wanted, saved: Tensor | None) -> Stats:
         stats, arrays = _new_stats(problem, wanted)
         size = 0 if saved is None else saved.numel()
-        self._call("sg_forward", problem, arrays, pointer(saved), size)
+        context = self._call("sg_forward", problem, arrays, pointer(saved), size)
+        if saved is not None:
+            memory.clear_unused(saved, context.saved_unused)
         return stats
 
     def backward(
@@ -118,7 +120,8 @@ class CBackend:
         self._call("sg_forward_backward", problem, arrays, _coefficients(coefficients), outputs)
         return stats
 
-    def _call(self, function: str, problem: Problem, *arguments: Any) -> None:
+    def _call(self, function: str, problem: Problem, *arguments: Any) -> library.Context:
         context = library.Context(backend=self._code, memory_budget=problem.budget)
         given = CProblem(problem.head, problem.labels)  # it must live until the call ends
         call_with_workspace(function, context, given.pointer, *arguments)
+        return context

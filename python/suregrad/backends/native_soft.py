@@ -29,7 +29,9 @@ class CSoftBackend:
 
     def forward(self, problem: SoftProblem, stats: SoftStats, saved: Tensor | None) -> None:
         size = 0 if saved is None else saved.numel()
-        self._call("sg_soft_forward", problem, _stats(stats), pointer(saved), size)
+        context = self._call("sg_soft_forward", problem, _stats(stats), pointer(saved), size)
+        if saved is not None:
+            memory.clear_unused(saved, context.saved_unused)
 
     def backward(
         self, problem: SoftProblem, saved: Tensor, given: SoftCoefficients, out: SoftGradients
@@ -42,7 +44,7 @@ class CSoftBackend:
     ) -> None:
         self._call("sg_soft_forward_backward", problem, _stats(stats), *_gradients(given, out))
 
-    def _call(self, function: str, problem: SoftProblem, *arguments: Any) -> None:
+    def _call(self, function: str, problem: SoftProblem, *arguments: Any) -> library.Context:
         # These hold any copies of the tensors, which must live until the call ends.
         student = CProblem(problem.head, problem.labels)
         teacher = problem.teacher and CProblem(problem.teacher, problem.labels)
@@ -59,3 +61,4 @@ class CSoftBackend:
         )
         context = library.Context(backend=self._code, memory_budget=problem.plan.budget)
         call_with_workspace(function, context, student.pointer, target, *arguments)
+        return context

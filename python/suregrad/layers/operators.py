@@ -51,12 +51,11 @@ class Operator(Generic[Inputs]):
         raise NotImplementedError(f"suregrad::{self.name} has no gradient of its own.")
 
     def run(self, call: Inputs, backend: int = library.NATIVE) -> Sequence[Tensor]:
-        kept = []  # aligned copies, which must outlive the call
+        kept = []  # any copies must outlive the call
 
         def view(tensor: Tensor | None) -> library.View:
             storage.check_storage(tensor=tensor)
-            if tensor is not None and (tensor.is_neg() or not memory.is_aligned(tensor)):
-                kept.append(tensor := tensor.clone())
+            kept.append(tensor := memory.aligned(tensor))
             return library.view(tensor)
 
         outputs = self._empty(call)

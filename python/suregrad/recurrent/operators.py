@@ -110,7 +110,8 @@ def _empty_gradients(call: BackwardInputs) -> tuple[Tensor, ...]:
 
 
 def _backward(call: BackwardInputs) -> tuple[Tensor, ...]:
-    backend = _checked_backend(call.backend, call.layer, saved=call.saved)
+    others = {"saved": call.saved, "h_gradient": call.upstream.h, "c_gradient": call.upstream.c}
+    backend = _checked_backend(call.backend, call.layer, **others)
     gradients = _empty_gradients(call)
     needed = Gradients(*custom_ops.only_needed(gradients, call.needs))
     backend.backward(call.layer, call.upstream, call.saved.contiguous(), needed)

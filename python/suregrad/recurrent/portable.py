@@ -23,6 +23,8 @@ class PortableBackend:
         length, dtype = self.saved_layout(layer)
         saved = h.new_empty(length, dtype=dtype) if saved is None else saved
         gates, all_h, all_c = _split_saved(layer, saved)
+        # There is one state more than there are steps. Its room for gates must not stay unwritten.
+        saved[length - length // len(all_h) :].zero_()
         recurrent_kernel = layer.recurrent_kernel.to(dtype)
         all_h[0], all_c[0] = (0 if each is None else each for each in (layer.h0, layer.c0))
         gates.copy_(layer.input.to(dtype) @ layer.kernel.to(dtype) + layer.bias.to(dtype))

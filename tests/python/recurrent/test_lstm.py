@@ -179,6 +179,14 @@ def test_weights_at_odd_addresses():
         assert torch.equal(found.grad, expected.grad)
 
 
+def test_tensors_whose_memory_does_not_hold_their_values():
+    lstm, input = suregrad.LSTM(2, 3), torch.randn(4, 2, 2)
+    output = lstm(torch.complex(input, -input).conj().imag)[0]  # a lazily negated view
+    assert torch.equal(output, lstm(input)[0])
+    torch.cat([input.new_ones(1, 2, 3), output]).sgn().sum().backward()  # zeros without memory
+    assert not lstm.kernel.grad.any()
+
+
 def test_extreme_inputs_nan_and_an_empty_batch(runner):
     layer = suregrad.LSTM(4, 19, backend=runner.backend).to(runner.device)
     x = runner.move(torch.randn(3, 2, 4) * 1e30)
