@@ -34,7 +34,8 @@ static void dry_run(call valid, sg_context *context) {
     context->dry_run = 0;
 }
 
-void expect_success(call valid, sg_backend backend) {
+/* Returns the context that it ran in. */
+static sg_context succeed(call valid, sg_backend backend) {
     sg_context context = choose_context(backend);
     const uint64_t everything = hash_buffers(buffer_count());
     dry_run(valid, &context);
@@ -54,6 +55,26 @@ void expect_success(call valid, sg_backend backend) {
     run(valid, &context);
     EXPECT(hash_buffers(valid.inputs) == inputs, "An input was written.");
     EXPECT(context.workspace_needed == needed, "The dry run gave another size of workspace.");
+    return context;
+}
+
+void expect_success(call valid, sg_backend backend) {
+    succeed(valid, backend);
+}
+
+void expect_all_written(call forward, sg_backend backend, void *saved, int64_t size) {
+    sg_context context = succeed(forward, backend);
+    const size_t used = (size_t)(size - context.saved_unused);
+    const void *first = memcpy(new_buffer(size), saved, used);
+    EXPECT(memcmp((char *)saved + used, (char *)first + used, (size_t)size - used) == 0,
+           "Forward wrote to the bytes that it says are unused.");
+    memset(saved, 0, (size_t)size);
+    if (context.workspace != NULL) {
+        memset(context.workspace, 0, (size_t)context.workspace_size);
+    }
+    run(forward, &context);
+    EXPECT(memcmp(first, saved, used) == 0, "Saved state has bytes that forward did not write.");
+    memset((char *)saved + used, 0xFF, (size_t)context.saved_unused);
 }
 
 void expect_no_trace_of_threads(call valid) {

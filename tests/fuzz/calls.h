@@ -22,6 +22,9 @@ sg_context choose_context(sg_backend backend);
  */
 void expect_success(call valid, sg_backend backend);
 
+/* As expect_success, for a forward. What it saves must not depend on what `saved` held before. */
+void expect_all_written(call forward, sg_backend backend, void *saved, int64_t size);
+
 /* It must leave the same bits in every buffer on one thread and on several. */
 void expect_no_trace_of_threads(call valid);
 

@@ -29,6 +29,36 @@ void corrupt_tensor(sg_tensor *tensor, role kind) {
     }
 }
 
+bool make_overlap(sg_tensor *output, const sg_tensor *other) {
+    if (output == other || element_count(output) == 0 || element_count(other) == 0) {
+        return false;
+    }
+    char *own = element_at(output, choose(element_count(output)));
+    char *met = element_at(other, choose(element_count(other)));
+    met += choose(element_size(other->dtype));
+    met -= (uintptr_t)met % (uintptr_t)element_size(output->dtype);
+    output->data = met - (own - (char *)output->data);
+    return true;
+}
+
+bool change_values(const sg_tensor *tensor) {
+    for (int64_t position = 0; position < element_count(tensor); position++) {
+        set_element(tensor, position, 5.0); /* beyond the range of every random tensor */
+    }
+    return element_count(tensor) > 0;
+}
+
+void change_problem(sg_problem *problem) {
+    const int64_t fault = choose(5);
+    if (fault == 0) {
+        problem->softcap = 7.0;
+    } else if (fault == 1) {
+        problem->round_to = problem->round_to == SG_NONE ? SG_BFLOAT16 : SG_NONE;
+    } else if (fault == 2 || !change_values(fault == 3 ? &problem->weight : &problem->bias)) {
+        problem->logit_scale += 0.25;
+    }
+}
+
 void corrupt_struct_size(size_t *size) {
     *size = ONE_OF(size_t, 0, *size - 1, SIZE_MAX);
 }
@@ -63,6 +93,8 @@ static void corrupt_operand(sg_problem *problem, sg_gradients *gradients) {
         problem->weight.shape[1]++;
     } else if (fault == 3 && gradients != NULL && element_count(input) > 0) {
         gradients->input = *input;
+    } else if (fault == 4) {
+        corrupt_tensor(&problem->token_scale, ANY_SHAPE);
     } else {
         corrupt_tensor(one_in(2) ? input : &problem->weight, ANY_SHAPE);
     }
@@ -87,7 +119,17 @@ static void corrupt_option(sg_problem *problem) {
     }
 }
 
+static bool overlap_gradient(const sg_problem *problem, sg_gradients *gradients) {
+    return make_overlap(
+        ONE_OF(sg_tensor *, &gradients->input, &gradients->weight, &gradients->bias),
+        ONE_OF(const sg_tensor *, &problem->input, &problem->weight, &problem->bias,
+               &problem->target, &problem->token_scale, &gradients->input, &gradients->weight));
+}
+
 void corrupt_problem(sg_problem *problem, sg_gradients *gradients) {
+    if (gradients != NULL && one_in(3) && overlap_gradient(problem, gradients)) {
+        return;
+    }
     const int64_t fault = choose(7);
     if (fault == 0) {
         corrupt_operand(problem, gradients);

@@ -89,7 +89,7 @@ static void compare(const fuzzed_problem *self, const arguments *actual) {
 }
 
 void fuzz_loss(void) {
-    const fuzzed_problem self = choose_problem();
+    const fuzzed_problem self = choose_problem(LABELS);
     arguments given = {self.problem, choose_loss(&self), .linear = self.hidden > 0};
     const call loss = {cross_entropy, &given, buffer_count()};
     given.gradients = new_gradients(&self, SG_BACKEND_NATIVE);

@@ -136,6 +136,23 @@ static void corrupt(arguments *given, bool is_forward) {
     }
 }
 
+/* Each argument stays valid by itself. Returns false if it could change nothing. */
+static bool mismatch(arguments *given, bool is_forward) {
+    const sg_lstm *lstm = &given->lstm;
+    sg_lstm_gradients *out = &given->gradients;
+    const sg_tensor *input =
+        ONE_OF(const sg_tensor *, &lstm->input, &lstm->kernel, &lstm->recurrent_kernel, &lstm->bias,
+               &lstm->h0, &lstm->c0, &lstm->update);
+    if (is_forward) {
+        return make_overlap(&given->h, one_in(3) ? &given->c : input);
+    }
+    if (one_in(2)) {
+        return change_values(input);
+    }
+    return make_overlap(ONE_OF(sg_tensor *, &out->input, &out->kernel, &out->h0),
+                        ONE_OF(const sg_tensor *, input, &given->of_h, &out->bias, &out->c0));
+}
+
 static void check_refusals(arguments *given) {
     const call each = {one_in(2) ? forward : backward, given, 0};
     if (each.function == backward) {
@@ -144,7 +161,9 @@ static void check_refusals(arguments *given) {
     if (one_in(4)) {
         expect_refusal_of_context(each);
     } else {
-        corrupt(given, each.function == forward);
+        if (!one_in(3) || !mismatch(given, each.function == forward)) {
+            corrupt(given, each.function == forward);
+        }
         expect_refusal(each, choose_context(SG_BACKEND_NATIVE));
     }
 }
@@ -162,7 +181,8 @@ void fuzz_lstm(void) {
     add_outputs(&expected, wanted, true);
     expect_success((call){forward, &expected, inputs}, SG_BACKEND_REFERENCE);
     expect_success((call){backward, &expected, inputs}, SG_BACKEND_REFERENCE);
-    expect_success((call){forward, &given, inputs}, SG_BACKEND_NATIVE);
+    expect_all_written((call){forward, &given, inputs}, SG_BACKEND_NATIVE, given.saved,
+                       given.saved_size);
     expect_success((call){backward, &given, inputs + 1}, SG_BACKEND_NATIVE);
     if (one_in(3)) {
         given.saved = NULL;

@@ -61,7 +61,29 @@ static void choose_operands(fuzzed_problem *self, shape size) {
     }
 }
 
-fuzzed_problem choose_problem(void) {
+static void choose_options(fuzzed_problem *self, shape leading) {
+    sg_problem *problem = &self->problem;
+    problem->logit_scale = ONE_OF(double, 1.0, 1.0, 1.0, 1.0, 0.3, -1.5, 1e-6, 0.0);
+    problem->softcap = one_in(2) ? 0.0 : ONE_OF(double, 0.5, 3.0, 30.0, 1e20);
+    problem->round_to = one_in(4) ? ONE_OF(int64_t, SG_BFLOAT16, SG_FLOAT16) : SG_NONE;
+    problem->token_scale = absent_tensor();
+    if (one_in(4)) {
+        const shape size = one_in(2) ? leading : (shape){1, {self->tokens}};
+        problem->token_scale = random_tensor(one_in(4) ? SG_FLOAT64 : choose_dtype(), size, -1, 1);
+    }
+}
+
+sg_problem choose_teacher(const fuzzed_problem *student) {
+    fuzzed_problem teacher = *student;
+    shape leading = shape_of(&student->problem.input);
+    leading.ndim--;
+    teacher.hidden = 1 + choose(2 * student->hidden);
+    choose_operands(&teacher, leading);
+    choose_options(&teacher, leading);
+    return teacher.problem;
+}
+
+fuzzed_problem choose_problem(target_kind kind) {
     const bool linear = !one_in(5);
     int64_t sizes[3] = {0};
     /* Only the largest problems are shared between threads. */
@@ -71,12 +93,13 @@ fuzzed_problem choose_problem(void) {
     const shape leading = choose_shape(self.tokens, SG_MAX_DIMS - 1);
     choose_operands(&self, leading);
     choose_labels(&self, leading);
-    if (!shares_addresses(&self.problem.input)) {
+    choose_options(&self, leading);
+    self.problem.shift = kind == LABELS ? self.problem.shift : 0;
+    if (kind == SOFT_TARGET && one_in(3)) {
+        self.problem.target = absent_tensor();
+    } else if (!shares_addresses(&self.problem.input)) {
         poison_ignored_rows(&self);
     }
-    self.problem.logit_scale = ONE_OF(double, 1.0, 1.0, 1.0, 1.0, 0.3, -1.5, 1e-6, 0.0);
-    self.problem.softcap = one_in(2) ? 0.0 : ONE_OF(double, 0.5, 3.0, 30.0, 1e20);
-    self.problem.round_to = one_in(4) ? ONE_OF(int64_t, SG_BFLOAT16, SG_FLOAT16) : SG_NONE;
     return self;
 }
 

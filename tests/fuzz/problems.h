@@ -14,9 +14,15 @@ typedef struct fuzzed_problem {
     int wanted; /* a bit for each gradient */
 } fuzzed_problem;
 
+/* A soft target takes no shift, and may have no labels. */
+typedef enum target_kind { LABELS, SOFT_TARGET } target_kind;
+
 /* Hidden states, biases and class weights are within about 1, and logits within a few times that.
  */
-fuzzed_problem choose_problem(void);
+fuzzed_problem choose_problem(target_kind kind);
+
+/* Another head for the same tokens and vocabulary. */
+sg_problem choose_teacher(const fuzzed_problem *student);
 
 /* One value a token, or NULL unless `wanted`. Without `size` they are NaN. */
 double *new_doubles(const fuzzed_problem *self, bool wanted, double size);

@@ -85,7 +85,7 @@ static void expect_stats_close(const fuzzed_problem *self, const sg_token_stats 
 }
 
 static void corrupt_saved(arguments *given, int64_t tokens) {
-    switch (choose(4)) {
+    switch (choose(6)) {
     case 0:
         given->saved_size = ONE_OF(int64_t, SG_SAVED_LEAST(tokens) - 1, 0, INT64_MIN);
         break;
@@ -95,8 +95,11 @@ static void corrupt_saved(arguments *given, int64_t tokens) {
     case 2:
         given->saved = new_buffer(given->saved_size);
         break;
-    default:
+    case 3:
         corrupt_struct_size(&given->coefficients.struct_size);
+        break;
+    default:
+        change_problem(&given->problem);
     }
 }
 
@@ -118,7 +121,7 @@ static void check_refusals(const fuzzed_problem *self, arguments *given) {
 }
 
 void fuzz_stats(void) {
-    const fuzzed_problem self = choose_problem();
+    const fuzzed_problem self = choose_problem(LABELS);
     arguments given = {.problem = self.problem, .coefficients = choose_coefficients(&self)};
     const int inputs = buffer_count();
     given.stats = new_stats(&self, false, given.coefficients.entropy != NULL);
@@ -141,7 +144,7 @@ void fuzz_stats(void) {
     } else {
         /* Each call has a kernel set, a budget and threads of its own. */
         const sg_backend backend = one_in(16) ? SG_BACKEND_REFERENCE : SG_BACKEND_NATIVE;
-        expect_success((call){forward, &given, inputs}, backend);
+        expect_all_written((call){forward, &given, inputs}, backend, given.saved, given.saved_size);
         for (int64_t repeat = choose(2); repeat >= 0; repeat--) {
             expect_success((call){backward, &given, kept}, backend);
             expect_gradients_close(&self, &given.gradients, &expected.gradients, 1.0);
