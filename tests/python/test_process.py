@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import gc
+import inspect
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -13,9 +15,11 @@ import time
 import pytest
 import torch
 
+import features
 import suregrad
 from support import Runner, check_loss, random_problem, run_python
 from suregrad._core import memory
+from suregrad.backends import first_use
 from suregrad.bench import contenders, measure
 from suregrad.bench.workloads import Workload, make_batch
 
@@ -70,11 +74,11 @@ def timed(call):
         gc.enable()
 
 
-def seconds_until_interrupted(call):
-    """Raises what Ctrl-C does, a little way into the call."""
+def seconds_until_interrupted(call, delay=0.02):
+    """Raises what Ctrl-C does, `delay` seconds of CPU time into the call."""
 
     def interrupted():
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        signal.setitimer(signal.ITIMER_VIRTUAL, delay)
         with pytest.raises(KeyboardInterrupt):
             call()
 
@@ -115,6 +119,77 @@ def test_ctrl_c_ends_forward_and_backward_and_leaves_no_gradient(make, backend):
     assert seconds_until_interrupted(result.sum().backward) < whole_forward
     assert parameter.grad is None
     assert torch.equal(torch.autograd.grad(run(2).sum(), parameter)[0], expected)
+
+
+# About half a second of work in forward. For the layers it is nearly all in two heads' attention.
+LONG_CALLS = {
+    features.divergence: ((1024,), 256, 20_000),
+    features.logprobs: ((2048,), 256, 20_000),
+    features.top: ((2048,), 256, 20_000),
+    features.layers: ((1, 16_000), 8, 8),
+    features.lstm: ((16, 200), 256, 256),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no timer of CPU time")
+@pytest.mark.parametrize("make", features.FEATURES)
+def test_ctrl_c_is_prompt_in_soft_targets_layers_and_stacked_lstms(make):
+    torch.set_num_threads(1)
+    small, feature = make((2, 9), 4, 5), make(*LONG_CALLS[make])
+    expected = small.outcome()
+    tensors = [x.requires_grad_(n < feature.trained) for n, x in enumerate(feature.tensors)]
+    result, whole = timed(lambda: feature.ours(*tensors))
+    for call in (lambda: feature.ours(*tensors), result.sum().backward):
+        assert seconds_until_interrupted(call, whole / 5) < whole / 5 + max(whole / 2, 0.2)
+        assert all(map(torch.equal, small.outcome(), expected))
+
+
+def interrupted_at(moment, call):
+    """Raises KeyboardInterrupt as the `moment`th function of suregrad starts, as a signal can.
+
+    Returns whether there were so many. Python lets no code guard the exit from a `with` block.
+    """
+    count, previous = itertools.count(), sys.getprofile()
+
+    def on_event(frame, event, _):
+        code = frame.f_code
+        is_ours = frame.f_globals.get("__name__", "").startswith("suregrad")
+        is_exit = code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__exit__", "_hold")
+        if event == "call" and is_ours and not is_exit and next(count) == moment:
+            raise KeyboardInterrupt
+
+    sys.setprofile(on_event)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(previous)
+    assert next(count) <= moment, "the interruption was swallowed"
+    return False
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first_call", [False, True])
+@pytest.mark.parametrize("make", features.FEATURES)
+def test_the_call_after_ctrl_c_at_any_moment_is_right(make, first_call):
+    def new():
+        torch.manual_seed(0)
+        return make((2, 9), 4, 5)
+
+    feature = new()
+    expected, moment = feature.outcome(), 0
+    while True:
+        if first_call:
+            first_use.forget()
+            feature = new()
+        if not interrupted_at(moment, feature.outcome):
+            break
+        assert torch.is_grad_enabled()
+        assert all(map(torch.equal, feature.outcome(), expected)), moment
+        moment += 1 + (moment if first_call else moment // 10)
+    assert moment > 50
 
 
 def test_calls_from_several_threads(fast_runner):

@@ -4,6 +4,8 @@ import functools
 import gc
 import os
 import sys
+import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import features
 import oracle
 import suregrad
 from support import LOSS_TOLERANCE, assert_close, in_float64, random_problem, run_python
+from suregrad._core import memory
+from suregrad.bench import measure
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sizes are read from /proc")
 
@@ -32,7 +37,7 @@ def cap_memory(spare_bytes):
     import resource
 
     cap = memory_bytes()[0] + spare_bytes
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 def many_tokens(backend):
@@ -60,6 +65,86 @@ def many_tokens(backend):
 @pytest.mark.parametrize("backend", ["native", "portable"])
 def test_ten_times_the_tokens_run_where_their_logits_would_not_fit(backend):
     in_own_process(many_tokens, backend)
+
+
+# Each needs tens of MiB.
+HUNGRY_CALLS = {
+    features.divergence: ((128,), 4, 40_000),
+    features.logprobs: ((128,), 4, 70_000),
+    features.top: ((128,), 4, 70_000),
+    features.layers: ((32, 64), 4, 1000),
+    features.lstm: ((64, 50), 4, 16),
+}
+
+
+def every_cap():
+    """Whichever allocation fails, the call raises an error that says so, or else is right."""
+    warnings.filterwarnings("ignore", ".*ran out of memory")
+    for make, sizes in HUNGRY_CALLS.items():
+        feature, failures = make(*sizes), 0
+        expected = feature.outcome()
+        for spare in (1, 4, 8, 16, 24, 32, 48, 64, 128, 512):
+            memory.release_spares()
+            cap_memory(spare << 20)
+            try:
+                found = feature.outcome()
+                break
+            except (MemoryError, RuntimeError) as error:
+                assert "allocate" in str(error), repr(error)  # noqa: PT017
+                failures += 1
+            finally:
+                cap_memory(1 << 34)
+        else:
+            pytest.fail(f"{make.__name__} never had enough memory")
+        assert failures, make.__name__
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair, 2e-5, make.__name__)
+
+
+@pytest.mark.sweep
+def test_soft_targets_layers_and_stacked_lstms_under_a_memory_cap(monkeypatch):
+    # The C allocator then gives large blocks back, so that the cap is what limits a call.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    in_own_process(every_cap)
+
+
+def cost_of(feature):
+    """The seconds of CPU time of a call, and its peak in bytes."""
+    _, peak = measure.peak_bytes(feature.outcome, torch.device("cpu"))
+    start = time.process_time()
+    feature.outcome()
+    return time.process_time() - start, peak
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("make", "usual", "tenfold"),
+    [
+        *(
+            (make, ((256,), 32, 8000), tenfold)
+            for make in (features.divergence, features.logprobs, features.top)
+            for tenfold in (((2560,), 32, 8000), ((256,), 32, 80_000))
+        ),
+        (features.layers, ((8, 128), 128, 512), ((80, 128), 128, 512)),
+        (features.lstm, ((8, 100), 64, 64), ((8, 1000), 64, 64)),
+        (features.lstm, ((8, 100), 64, 64), ((80, 100), 64, 64)),
+    ],
+)
+def test_time_and_memory_grow_linearly(make, usual, tenfold):
+    """Growth with the square would be a hundredfold. Caches and fresh pages can double the ten."""
+    torch.set_num_threads(1)
+    make((2, 9), 4, 5).outcome()  # the first-use checks
+    (seconds, peak), (more_seconds, more_peak) = (cost_of(make(*x)) for x in (usual, tenfold))
+    print(f"{more_seconds / seconds:.1f} times the time, {peak >> 20} and {more_peak >> 20} MiB")
+    assert more_seconds < 30 * seconds
+    assert more_peak < 12 * peak + (16 << 20)
+
+
+@pytest.mark.sweep
+def test_attentions_memory_grows_linearly_with_the_length():
+    peak, more_peak = (cost_of(features.layers((1, x), 8, 8))[1] for x in (600, 6000))
+    assert more_peak < 12 * peak + (16 << 20)
 
 
 def expanded(*shape, dtype=torch.float32):
