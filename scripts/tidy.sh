@@ -3,7 +3,7 @@
 set -eu
 
 if [ "${1:-}" != --file ]; then
-    find src tests examples -name '*.c' | sort | xargs -n 1 -P "${1:-2}" "$0" --file
+    find src tests examples -name '*.c' ! -path '*/released/*' | sort | xargs -n 1 -P "${1:-2}" "$0" --file
     gpu=python/suregrad/backends/gpu
     clang-tidy --quiet $gpu/rows.cu -- -x cl -cl-std=CL1.2 -D__OPENCL_VERSION__=120 \
         -DSG_GROUP=256 -include $gpu/dialects.h -include $gpu/batches.h -fno-caret-diagnostics
