@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import gc
 import math
 import time
@@ -21,14 +20,19 @@ Result = TypeVar("Result")
 SLOW_SECONDS = 8.0
 
 
+def _wait_for(device: torch.device) -> None:
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).synchronize(device)
+    elif device.type != "cpu":
+        # DirectML has no synchronize, but a copy to the host waits for all work that came before.
+        torch.empty(1, device=device).cpu()
+
+
 def seconds(function: Callable[[], Any], device: torch.device) -> float:
-    synchronize = getattr(torch, device.type).synchronize
-    if device.index:  # without one it waits for the current device, which is the first
-        synchronize = functools.partial(synchronize, device)
-    synchronize()
+    _wait_for(device)
     start = time.perf_counter()
     result = function()
-    synchronize()
+    _wait_for(device)
     elapsed = time.perf_counter() - start
     del result  # freeing the gradients is not part of the pass
     return elapsed
@@ -40,15 +44,19 @@ def _status_bytes(field: str) -> int:
 
 
 def peak_bytes(function: Callable[[], Result], device: torch.device) -> tuple[Result, int | None]:
-    """How far a call raises the process's resident size (Linux), or CUDA's allocated bytes.
+    """How far a call raises the process's resident size (Linux), or a card's allocated bytes.
 
     Memory that earlier calls left with an allocator is given back first, so none is hidden.
+    The peak is None where the system or the device does not count it.
     """
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        return function(), torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        module: Any = getattr(torch, device.type, None)
+        if not hasattr(module, "reset_peak_memory_stats"):
+            return function(), None
+        module.reset_peak_memory_stats(device)
+        before = module.memory_allocated(device)
+        return function(), module.max_memory_allocated(device) - before
     memory.release_spares()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -57,7 +65,7 @@ def peak_bytes(function: Callable[[], Result], device: torch.device) -> tuple[Re
     except OSError:
         return function(), None
     before = _status_bytes("VmRSS")
-    return function(), _status_bytes("VmHWM") - before if device.type == "cpu" else None
+    return function(), _status_bytes("VmHWM") - before
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
