@@ -3,9 +3,11 @@
 Usage: PYTHONPATH=examples python benchmarks/models.py [steps] [overhead] [curves]
 """
 
+import contextlib
 import copy
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,15 @@ def random_model(name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config).float().train()
 
 
+@contextlib.contextmanager
+def unfused(model: Any) -> Iterator[None]:
+    suregrad.unfuse(model)
+    try:
+        yield
+    finally:
+        suregrad.fuse(model)
+
+
 def measure_step(title: str, model: Any, answers_only: bool) -> None:
     batch = answer_batch(model.config.vocab_size)
     labels = batch.labels if answers_only else batch.input_ids
@@ -54,7 +65,7 @@ def measure_step(title: str, model: Any, answers_only: bool) -> None:
     suregrad.fuse(model, strict=True)
     step()
     held = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values())]
-    fused, stock = compare.costs([step, compare.unfused(model)(step)])
+    fused, stock = compare.costs([step, unfused(model)(step)])
     peaks = [(sum(x.nbytes for x in held) + cost.peak_bytes) / 2**20 for cost in (fused, stock)]
     print(
         f"| {title} | {'a quarter' if answers_only else 'all'} "

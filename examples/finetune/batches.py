@@ -25,6 +25,9 @@ class Batch(NamedTuple):
     labels: Tensor
     weights: Tensor
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(part.to(device) for part in self))
+
 
 def tokenize(record: Record, tokenizer: Tokenizer, max_length: int) -> Example:
     """A record that is too long loses the start of its prompt, and then the end of its answer."""

@@ -1,8 +1,8 @@
 """suregrad beside plain PyTorch on one batch: the same numbers, in less time and memory."""
 
-import contextlib
+import copy
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ class Agreement(NamedTuple):
 
 
 class Cost(NamedTuple):
-    seconds: float
+    seconds: float | None
     peak_bytes: int | None
 
 
@@ -43,44 +43,34 @@ def _gradients(loss: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     return torch.autograd.grad(loss, tensors, allow_unused=True, materialize_grads=True)
 
 
-@contextlib.contextmanager
-def unfused(model: Any) -> Iterator[None]:
-    layers = bool(suregrad.fusion_report(model).layers)
-    suregrad.unfuse(model)
-    try:
-        yield
-    finally:
-        suregrad.fuse(model, layers=layers)
-
-
-def agreement(model: Any, batch: Batch) -> Agreement:
-    """A fused model's loss, beside the manual form on the stock model."""
+def agreement(model: Any, batch: Batch, stock: Any = None) -> Agreement:
+    """A fused model's loss, beside the manual form on `stock`, by default an unfused copy."""
+    if stock is None:
+        stock = suregrad.unfuse(copy.deepcopy(model))
     results = []
-    for function, state in ((answer_loss, contextlib.nullcontext), (manual_loss, unfused)):
-        with state(model):
-            loss = function(logits_of(model, batch), batch)
-        gradients = _gradients(loss, trainable(model))
-        results.append((loss.item(), torch.cat([part.reshape(-1) for part in gradients]).double()))
+    for function, each in ((answer_loss, model), (manual_loss, stock)):
+        torch.manual_seed(0)  # so that both draw the same dropout
+        loss = function(logits_of(each, batch), batch)
+        flat = torch.cat([part.reshape(-1) for part in _gradients(loss, trainable(each))])
+        results.append((loss.item(), flat.cpu().double()))  # some devices have no float64
     (loss, gradient), (manual, expected) = results
     norms = float(gradient.norm()), float(expected.norm())
     return Agreement(loss, manual, *norms, measure.relative_error(gradient, expected))
 
 
-def costs(passes: Sequence[Callable[[], Any]], repeats: int = 3) -> list[Cost]:
+def costs(
+    passes: Sequence[Callable[[], Any]], repeats: int = 3, device: torch.device = _CPU
+) -> list[Cost]:
     """Of each pass, timed in turns."""
-    peaks = [measure.peak_bytes(each, _CPU)[1] for each in passes]
-    rounds = [[measure.seconds(each, _CPU) for each in passes] for _ in range(repeats)]
+    peaks = [measure.peak_bytes(each, device)[1] for each in passes]
+    rounds = [[measure.seconds(each, device) for each in passes] for _ in range(repeats)]
     times = map(statistics.median, zip(*rounds, strict=True))
     return [Cost(*pair) for pair in zip(times, peaks, strict=True)]
 
 
-def whole_step(model: Any, batch: Batch) -> Callable[[], Any]:
-    tensors = trainable(model)
-    return lambda: _gradients(answer_loss(logits_of(model, batch), batch), tensors)
-
-
 def loss_alone(model: Any, batch: Batch) -> Callable[[], Any]:
     head = model.get_output_embeddings()
-    hidden = torch.randn(*batch.labels.shape, head.in_features, requires_grad=True)
+    hidden = torch.randn(*batch.labels.shape, head.in_features)
+    hidden = hidden.to(batch.labels.device).requires_grad_()
     tensors = [hidden, *trainable(head)]
     return lambda: _gradients(answer_loss(head(hidden), batch), tensors)

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import sys
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from finetune import compare, models
 from finetune.batches import collate, tokenize
 from finetune.records import DataError, Record, read_records
 from fusing import kernel_calls
-from support import run_python
+from support import needs_python_devices, run_python
 
 LINES = [
     json.dumps({"input_text": "café\u2028[bold]", "output_json": {"a": "é"}}, ensure_ascii=False),
@@ -122,9 +124,9 @@ def test_the_demos_loss_follows_the_models_own_logits(kind, options):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
     sizes.update(vocab_size=300, num_attention_heads=4, num_key_value_heads=4)
     config = transformers.AutoConfig.for_model(kind, **sizes, **options)
-    model = models._with_lora(transformers.AutoModelForCausalLM.from_config(config)).eval()
+    model = models._with_lora(transformers.AutoModelForCausalLM.from_config(config)).train()
     batch = collate([tokenize(record, BYTES, 99) for record in RECORDS])
-    found = compare.agreement(suregrad.fuse(model, strict=True), batch)
+    found = compare.agreement(suregrad.fuse(model, strict=True, layers=kind == "gpt2"), batch)
     assert found.loss == pytest.approx(found.manual_loss, rel=1e-5)
     assert found.gradient_error < 1e-4
     assert found.gradient_norm > 0
@@ -155,8 +157,54 @@ def test_without_a_network_the_demo_says_so_and_trains_a_random_model(no_network
     first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()
     assert float(last) < 0.9 * float(first)
     curves = re.findall(r"loss +(\S+) .* stock .* loss +(\S+)", printed)
-    assert len(curves) == 6
+    assert len(curves) == demo.STOCK_STEPS
     assert all(abs(float(fused) - float(stock)) <= 2e-4 for fused, stock in curves)
+
+
+ON_IMITATED_DEVICE = """
+import sys, imitated_device, torch, transformers
+from finetune import __main__ as demo, models
+torch.manual_seed(0)
+sizes = dict(vocab_size=300, hidden_size=128, intermediate_size=32, num_attention_heads=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+encode = lambda text: list(text.encode())
+models.load = lambda name, say: ("a tiny Llama", model, models.Tokenizer(encode, encode, 256))
+sys.exit(demo.main("--device imitation --steps 3 --batch-size 1 --max-length 16".split()))
+"""
+
+
+@pytest.mark.sweep
+@needs_python_devices
+def test_the_demo_learns_on_a_device_where_stock_pytorch_does_not():
+    """The imitated device has no float64, no synchronize, and a faulty nll_loss_backward."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = run_python("-c", ON_IMITATED_DEVICE, env=environment).stdout
+    assert "fused on imitation:0" in printed
+    first, last = re.search(r"went from (\S+) to (\S+)\.", printed).groups()
+    assert float(last) < 0.95 * float(first)
+    assert "suregrad selftest --device imitation:0" in printed
+    assert re.search(r"whole step, time +[\d.]+ ms", printed)
+    assert re.search(r"whole step, added memory +not measured", printed)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "no such thing"])
+def test_a_device_that_is_absent_is_status_2(device, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        demo.main(["--device", device])
+    assert f"--device {device} cannot be used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model m --data d --steps 3 --batch-size 5 --max-length 7 --learning-rate 0.5",
+        "--mo m --d d --s 3 --b 5 --ma 7 --l 0.5",
+    ],
+)
+def test_the_demos_released_flags_and_their_shortest_forms(line):
+    options = demo.parse_options(line.split())
+    assert (options.model, options.data.name, options.steps) == ("m", "d", 3)
+    assert (options.batch_size, options.max_length, options.learning_rate) == (5, 7, 0.5)
 
 
 @pytest.mark.sweep
