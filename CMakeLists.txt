@@ -2,10 +2,15 @@ cmake_minimum_required(VERSION 3.20)
 
 file(STRINGS include/suregrad.h version_line REGEX "^#define SG_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+# Before project(), which would choose Debug for MSVC and clang-cl.
+if(NOT DEFINED ENV{CMAKE_BUILD_TYPE})
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type")
+endif()
 project(suregrad VERSION ${version} LANGUAGES C
         DESCRIPTION "Fused training kernels whose gradients can be trusted")
 
-option(SUREGRAD_OPENMP "Use OpenMP threads if the compiler has them" ON)
+option(SUREGRAD_OPENMP "Use OpenMP's threads: the compiler's, or in a wheel torch's" ON)
+option(SUREGRAD_REQUIRE_KERNELS "Fail if the compiler cannot build some kernel set" OFF)
 option(SUREGRAD_TESTS "Build the C tests (needs cmocka)" OFF)
 option(SUREGRAD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(SUREGRAD_EMULATE_AMX "For tests: run the amx kernels in plain C, on any CPU with AVX2" OFF)
@@ -21,13 +26,19 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(GNUInstallDirs)
 
+# The kernels say where a multiply-add is fused. If the compiler chose, a value could depend on
+# whether it fell in a loop's vector body or in its tail.
+set(float_flags -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(MSVC)
   add_compile_options(/W3 /fp:precise)
   add_compile_definitions(_CRT_SECURE_NO_WARNINGS)
+  if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+    # clang-cl's /fp:precise fuses.
+    list(TRANSFORM float_flags PREPEND /clang:)
+    add_compile_options(${float_flags})
+  endif()
 else()
-  # The kernels say where a multiply-add is fused. If the compiler chose, a value could depend on
-  # whether it fell in a loop's vector body or in its tail.
-  add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math
+  add_compile_options(${float_flags}
                       -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${SUREGRAD_WERROR}>:-Werror>)
   add_compile_definitions(_DEFAULT_SOURCE)
 endif()
@@ -90,7 +101,21 @@ set(sources
     src/runtime/parallel.c
     src/runtime/rows.c
     src/runtime/tensor.c
+    src/runtime/thread_room.c
     src/runtime/workspace.c)
+
+# A wheel links no OpenMP runtime. Python lends it torch's: see src/runtime/openmp.h.
+if(SKBUILD AND SUREGRAD_OPENMP)
+  list(APPEND sources src/runtime/openmp_borrowed.c)
+else()
+  list(APPEND sources src/runtime/openmp_linked.c)
+  if(SUREGRAD_OPENMP)
+    find_package(OpenMP COMPONENTS C)
+  endif()
+  if(SUREGRAD_OPENMP AND NOT OpenMP_C_FOUND)
+    message(WARNING "suregrad: this compiler has no OpenMP, so the library will run on one thread")
+  endif()
+endif()
 
 # The kernels are compiled once for both libraries, and the rest once for each, because only the
 # shared one may mark its functions for export on Windows.
@@ -102,20 +127,15 @@ if(NOT MSVC)
   set_target_properties(suregrad_static PROPERTIES OUTPUT_NAME suregrad)
 endif()
 
-if(SUREGRAD_OPENMP)
-  find_package(OpenMP COMPONENTS C)
-endif()
-if(NOT OpenMP_C_FOUND)
-  message(STATUS "suregrad: building without OpenMP, so it will run on one thread")
-endif()
-
 foreach(library suregrad suregrad_static)
   add_library(suregrad::${library} ALIAS ${library})
   target_include_directories(${library} PRIVATE src PUBLIC
                              $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_compile_definitions(${library} PRIVATE ${kernel_set_definitions})
-  target_link_libraries(${library} PRIVATE $<$<BOOL:${UNIX}>:m>)
+  # Before 2.19, glibc does not know _DEFAULT_SOURCE.
+  target_compile_definitions(${library} PRIVATE $<$<PLATFORM_ID:Linux>:_GNU_SOURCE>)
+  target_link_libraries(${library} PRIVATE $<$<BOOL:${UNIX}>:m> $<$<BOOL:${UNIX}>:-pthread>)
   if(OpenMP_C_FOUND)
     target_link_libraries(${library} PRIVATE OpenMP::OpenMP_C)
   endif()
@@ -124,6 +144,10 @@ endforeach()
 if(SKBUILD)
   set_target_properties(suregrad PROPERTIES PREFIX lib)
   set_target_properties(suregrad_static PROPERTIES EXCLUDE_FROM_ALL ON)
+  if(MINGW)
+    # Python does not look on PATH for the DLLs that MinGW's own libraries would need.
+    target_link_options(suregrad PRIVATE -static)
+  endif()
   install(TARGETS suregrad LIBRARY DESTINATION suregrad/lib RUNTIME DESTINATION suregrad/lib
           ARCHIVE DESTINATION ${SKBUILD_NULL_DIR})
 else()

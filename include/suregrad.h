@@ -4,6 +4,13 @@
  * with its own sg_context. A call that fails leaves its outputs untouched, except a cancelled one,
  * which leaves them unspecified. Inputs are never written, and outputs must not overlap them.
  *
+ * Threads are OpenMP's, which ends the process if it cannot start one. So a call first tries
+ * whether the system has room for those that it adds, and otherwise runs on fewer, with the same
+ * results. That leaves two ways for OpenMP to abort, both only at a limit on threads or memory:
+ * other code takes the room between the trial and the start; or OpenMP ends idle threads between
+ * calls, as it may after a smaller parallel region of the caller's, and their room is then taken.
+ * With sg_context.threads = 1, OpenMP starts none.
+ *
  * Start each struct from its sg_*_default() function. That records the struct's size, so a program
  * keeps working when a later library adds fields. */
 #ifndef SUREGRAD_H

@@ -26,6 +26,8 @@
 #define SG_FETCH_INCREMENT(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
 #else
 #include <intrin.h>
+/* Before Visual Studio 2022, /fp:precise lets the compiler fuse multiply-adds of its own choice. */
+#pragma fp_contract(off)
 #define SG_FETCH_INCREMENT(counter) (_InterlockedIncrement64(counter) - 1)
 #define SG_INLINE static __forceinline
 #define SG_PRINTF(string, first)

@@ -14,6 +14,7 @@ typedef struct sg_call {
     sg_context *caller;
     const sg_kernels *kernels;
     int threads;
+    bool short_of_threads; /* fewer could be started, and the call does not try again */
     volatile int cancelled;
     double next_poll;
     sg_buffers buffers; /* the arguments that have been checked so far */

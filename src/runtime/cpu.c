@@ -36,7 +36,7 @@ static cpuid_leaf read_cpuid(uint32_t leaf, uint32_t subleaf) {
 
 /* The register sets that the operating system saves on a context switch. */
 static uint32_t read_saved_state(void) {
-#if defined(_MSC_VER)
+#if defined(_MSC_VER) && !defined(__clang__)
     return (uint32_t)_xgetbv(0);
 #else
     uint32_t low;

@@ -1,8 +1,9 @@
-/* Threads. This is the only place that knows of OpenMP. */
+/* Parallel loops, on OpenMP's threads. */
 #ifndef SG_RUNTIME_PARALLEL_H
 #define SG_RUNTIME_PARALLEL_H
 
 #include "runtime/call.h"
+#include "runtime/openmp.h"
 
 /* One task of a parallel loop: its iterations from `begin` up to `end`. */
 typedef struct sg_task {
@@ -14,7 +15,7 @@ typedef struct sg_task {
 typedef void (*sg_loop_body)(const void *data, sg_task task);
 
 /* Runs iterations 0 to count - 1 in tasks of `grain`, in kernel mode (see cpu.h), and waits for
- * them. It fails only if it is cancelled.
+ * them. It fails only if it is cancelled. Where threads cannot be started, it runs on fewer.
  *
  * Each thread starts on its own share of neighbouring tasks, whose data then stays in its cache,
  * and afterwards helps the others. So a result must not depend on which thread ran a task. */
@@ -25,6 +26,5 @@ sg_status sg_parallel_for(sg_call *call, int64_t count, int64_t grain, sg_loop_b
 int64_t sg_mirror_in_share(int64_t task, int64_t tasks, int threads);
 
 int sg_resolve_threads(int requested);
-bool sg_has_openmp(void);
 
 #endif

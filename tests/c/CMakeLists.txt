@@ -23,6 +23,20 @@ foreach(name kernels matmul loss soft layers balance lstm scan interface overlap
   endforeach()
 endforeach()
 
+# Linux's limits on threads and memory, which emulators and sanitizers do not keep to.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND OpenMP_C_FOUND AND NOT SUREGRAD_TEST_EMULATOR
+   AND NOT SUREGRAD_SANITIZE)
+  add_executable(test_threads test_threads.c)
+  target_link_libraries(test_threads PRIVATE suregrad::suregrad_static cmocka_for_tests
+                                             OpenMP::OpenMP_C)
+  target_link_options(test_threads PRIVATE -Wl,--wrap=pthread_create)
+  add_test(NAME threads COMMAND test_threads)
+  add_test(NAME threads-with-large-stacks COMMAND test_threads)
+  set_tests_properties(threads PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+  set_tests_properties(threads-with-large-stacks PROPERTIES ENVIRONMENT
+                       "OMP_WAIT_POLICY=passive;OMP_STACKSIZE=40 M")
+endif()
+
 # A program against the shared library, which shows that its symbols are exported.
 add_executable(example ${PROJECT_SOURCE_DIR}/examples/loss.c)
 target_link_libraries(example PRIVATE suregrad::suregrad)

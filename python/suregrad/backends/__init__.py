@@ -1,6 +1,7 @@
 """Picks a backend by name, device and dtype."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from suregrad._core import version
 from suregrad._core.errors import BackendError
-from suregrad.backends import devices, library
+from suregrad.backends import devices, library, openmp, rebuild
 from suregrad.backends.gpu import KernelPasses, runtime
 from suregrad.backends.gpu.soft import SoftKernelPasses
 from suregrad.backends.interface import Backend
@@ -92,15 +93,25 @@ def resolve_for_losses(name: str, device: torch.device, dtype: torch.dtype) -> s
 _warned: set[str] = set()
 
 
+@functools.cache
+def _why_one_thread() -> str:
+    if openmp.borrows(library.require()):
+        return (
+            "This build of torch has no OpenMP runtime that suregrad can share, so suregrad's C "
+            'library runs on one thread. Use the torch from PyPI, or try backend="portable".'
+        )
+    return (
+        "suregrad's C library was built without OpenMP, so it runs on one thread. Build it again "
+        f"with:\n    {rebuild.command()}"
+    )
+
+
 def warn_if_degraded(name: str, device: torch.device) -> None:
     """Says, once, that the installation makes the CPU slower than it need be."""
     if device.type == "cpu" and library.LOAD_ERROR:
-        message = f'{library.LOAD_ERROR} Until then it uses the slower "portable" backend.'
+        message = f'{library.LOAD_ERROR}Until then it uses the slower "portable" backend.'
     elif name == "native" and torch.get_num_threads() > 1 and not library.info().openmp:
-        message = (
-            "suregrad's C library was built without OpenMP, so it runs on one thread. Install "
-            "OpenMP for your compiler, and reinstall suregrad."
-        )
+        message = _why_one_thread()
     else:
         return
     if message not in _warned:

@@ -11,10 +11,10 @@ from ctypes import POINTER, c_char, c_char_p, c_double, c_int, c_int32, c_int64,
 from pathlib import Path
 from typing import Any, ClassVar
 
-# torch comes first, so that the library finds torch's OpenMP runtime already loaded and shares it.
 import torch
 
 from suregrad._core.errors import BackendError
+from suregrad.backends import openmp, rebuild
 
 MAX_DIMS, MAX_TERMS, MAX_LSTM_WIDTH = 8, 4, 2**24
 DTYPES = {
@@ -265,6 +265,7 @@ def _load() -> ctypes.CDLL:
     for function, arguments in _ARGUMENTS.items():
         getattr(loaded, function).argtypes = (*arguments, POINTER(Context))
     loaded.sg_available_isa.restype = c_char_p
+    openmp.share_with(loaded)
     return loaded
 
 
@@ -274,8 +275,8 @@ try:
 except (OSError, AttributeError) as error:
     _library = None
     LOAD_ERROR = (
-        f"suregrad's C library is not available: {error}. Install a C compiler, and reinstall "
-        "suregrad with pip's -v to see its build."
+        f"suregrad's C library is not available: {error}. Install a C compiler, and then build "
+        f"the library with:\n    {rebuild.command()}\n"
     )
 
 

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces, so that an upgrade touches one place."""
 
 from suregrad._core.torch_private.autograd import *  # noqa: F403
+from suregrad._core.torch_private.binaries import *  # noqa: F403
 from suregrad._core.torch_private.compiler import *  # noqa: F403
 from suregrad._core.torch_private.devices import *  # noqa: F403
 from suregrad._core.torch_private.dispatcher import *  # noqa: F403
