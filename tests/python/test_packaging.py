@@ -1,10 +1,14 @@
 """Installing, as users do, outside the checkout."""
 
+import ctypes.util
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,12 +31,19 @@ for dtype in (torch.float32, torch.float64):
     print(f"{loss.item():.4f} {input.grad[0, 0]:.4f}")
 """
 RIGHT = "0.6931 -0.1667\n" * 2
+PACKAGES = [entry for entry in sys.path if entry.endswith("-packages")]
+JUNK = "notes.txt", "runs/model.pt", "python/suregrad/lib/libsuregrad.so", "tests/__pycache__/a.pyc"
 
 
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    run_python("-m", "build", "--sdist", "--outdir", folder, ROOT)
+    checkout = folder / "checkout"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "lib"))
+    for junk in JUNK:
+        (checkout / junk).parent.mkdir(exist_ok=True)
+        (checkout / junk).touch()
+    run_python("-m", "build", "--sdist", "--outdir", folder, checkout)
     return next(folder.glob("*.tar.gz"))
 
 
@@ -51,7 +62,7 @@ def install(requirement, folder, *options, **environment):
 
 def use(folder, *arguments):
     """-S keeps the editable install out of the way, and PYTHONPATH brings torch back."""
-    path = [str(folder), *(entry for entry in sys.path if entry.endswith("-packages"))]
+    path = [str(folder), *PACKAGES]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     return run_python("-S", *(arguments or ("-c", USE)), env=environment, cwd=folder.parent)
 
@@ -71,33 +82,170 @@ def assert_runs_on_portable(folder):
     assert result.stderr.count("C library is not available") == 1
 
 
-def test_the_wheel_built_from_the_sdist(wheel, tmp_path):
+def files_under(*folders):
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
+    return {str(x.relative_to(ROOT)) for x in paths if not {"__pycache__", "lib"} & {*x.parts[-2:]}}
+
+
+def test_the_sdist_has_every_source_and_no_junk(sdist):
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert names >= {"CMakeLists.txt", "LICENSE", "Makefile", "README.md", "pyproject.toml"}
+    assert names >= files_under("cmake", "docs", "examples", "include", "python", "scripts", "src")
+    assert not names & set(JUNK)
+
+
+def test_the_wheel_holds_the_package_and_one_library(wheel):
     assert "-py3-none-linux" in wheel.name
-    install(wheel, tmp_path)
-    assert "suregrad" not in assert_runs_natively(tmp_path).stderr
-    assert use(tmp_path, tmp_path / "bin" / "suregrad", "--version").stdout.startswith(
-        "suregrad 0."
-    )
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    package = {name.removeprefix("python/") for name in files_under("python")}
+    assert names == {*package, "suregrad/lib/libsuregrad.so"}
 
 
-def test_a_git_url_and_a_build_without_openmp(sdist, tmp_path):
+def test_auditwheel_accepts_the_wheel_as_it_is(wheel):
+    """Which manylinux it is depends on the C library that it was built against."""
+    pytest.importorskip("auditwheel")
+    verdict = json.loads(run_python("-m", "auditwheel", "show", "--json", wheel).stdout)
+    assert verdict["overall_tag"].startswith("manylinux_")
+    assert not verdict["external_libs"]
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    install(wheel, folder)
+    return folder
+
+
+def test_the_wheel_built_from_the_sdist(installed):
+    assert "suregrad" not in assert_runs_natively(installed).stderr
+    version = use(installed, installed / "bin" / "suregrad", "--version").stdout
+    assert re.match(r"suregrad \d+\.", version)
+
+
+def test_the_wheel_needs_no_openmp_but_that_of_torch(installed):
+    dynamic = run("readelf", "--dynamic", installed / "suregrad/lib/libsuregrad.so").stdout
+    assert set(re.findall(r"NEEDED.*\[(\w+)", dynamic)) <= {"libc", "libm", "libpthread"}
+    assert str(installed) in use(installed, ROOT / "scripts/check_install.py").stdout
+
+
+THREADS_STARTED = """
+import ctypes, os, resource, sys, types, torch, suregrad
+from suregrad.backends import library, openmp
+
+def threads_started(asked):
+    context, before = library.Context(threads=asked), len(os.listdir("/proc/self/task"))
+    assert library.require().sg_measure_peak(1, 0.01, ctypes.c_double(), context) == 0
+    return len(os.listdir("/proc/self/task")) - before
+"""
+
+
+def test_the_wheel_runs_on_the_very_threads_of_torch_and_survives_a_limit(installed):
+    program = """
+torch.set_num_threads(3)
+torch.ones(1 << 20).sum()
+assert threads_started(3) == 0
+assert threads_started(5) == 2
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + (64 << 20), resource.RLIM_INFINITY))
+assert threads_started(40) < 35
+"""
+    use(installed, "-c", THREADS_STARTED + program)
+
+
+def test_the_wheel_runs_on_llvms_runtime_as_on_macos_and_windows(installed):
+    if not (name := ctypes.util.find_library("omp") or ctypes.util.find_library("omp5")):
+        pytest.skip("LLVM's OpenMP runtime is not installed")
+    program = """
+llvm = ctypes.CDLL(sys.argv[1])
+assert not openmp.lend(library.require(), types.SimpleNamespace())
+assert threads_started(4) == 0
+assert openmp.lend(library.require(), llvm) and threads_started(3) == 2
+llvm.GOMP_parallel = None  # as on Windows
+assert openmp.lend(library.require(), llvm) and threads_started(6) == 3
+"""
+    use(installed, "-c", THREADS_STARTED + program, name)
+
+
+class User:
+    """A new environment that sees our torch, with a cache and an index of its own."""
+
+    def __init__(self, folder, index):
+        self.folder, self.python = folder, folder / "env/bin/python"
+        run_python("-m", "venv", "--without-pip", folder / "env")
+        self.packages = next(folder.glob("env/lib/*/site-packages"))
+        (self.packages / "torch.pth").write_text("\n".join(PACKAGES))
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            "PIP_CACHE_DIR": str(folder / "cache"),
+            "PIP_FIND_LINKS": str(index),
+            "PIP_NO_INDEX": "1",
+            "SKBUILD_CMAKE_BUILD_TYPE": "None",  # unoptimised, which compiles much faster
+        }
+
+    def run(self, *arguments, **variables):
+        return run(self.python, *arguments, env=self.environment | variables, cwd=self.folder)
+
+    def install(self, *arguments, **variables):
+        pip = "-m", "pip", "install", "--force-reinstall", "--no-deps"
+        return self.run(*pip, *arguments, **variables)
+
+    def use(self):
+        return self.run("-c", f"import torch; torch.set_num_threads(2){USE}")
+
+    def follow(self, warning, **variables):
+        """Types the command that the warning gives."""
+        (command,) = re.findall(r"with:\n +(.*)", warning)
+        where = {"env": self.environment | variables, "cwd": self.folder}
+        return subprocess.run(command, shell=True, capture_output=True, text=True, **where)
+
+    def assert_mended_by(self, warning):
+        followed = self.follow(warning)
+        assert followed.returncode == 0, followed.stdout + followed.stderr
+        assert re.search(r"Successfully installed suregrad-\S+$", followed.stdout, re.MULTILINE)
+        result = self.use()
+        assert result.stdout.endswith(f"['native', 'reference', 'portable']\n{RIGHT}")
+        assert result.stdout.startswith(str(self.folder))
+        assert "suregrad" not in result.stderr
+
+
+@pytest.fixture(scope="module")
+def index(sdist, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("index")
+    run_python("-m", "pip", "download", "--dest", folder, "scikit-build-core", "cmake", "ninja")
+    shutil.copy(sdist, folder)
+    return folder
+
+
+@pytest.fixture
+def user(tmp_path, index):
+    return User(tmp_path / "a home", index)
+
+
+def test_the_advice_after_installing_without_a_compiler_gets_past_pips_cache(user):
+    user.install("suregrad", CC="/no/compiler")
+    assert "Using cached suregrad" in user.install("suregrad").stdout
+    result = user.use()
+    assert result.stdout == f"{user.packages}/suregrad/__init__.py ['portable']\n{RIGHT}"
+    assert result.stderr.count("C library is not available") == 1
+
+    still_without = user.follow(result.stderr, CC="/no/compiler")
+    assert still_without.returncode != 0
+    assert "/no/compiler" in still_without.stdout + still_without.stderr
+    user.assert_mended_by(result.stderr)
+
+
+def test_the_advice_for_a_git_url_built_without_openmp(user, sdist, tmp_path):
     shutil.unpack_archive(sdist, tmp_path)
     repository = next(tmp_path.glob("suregrad-*"))
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--message", "all"]):
         run(*git, *command)
-    folder = tmp_path / "site"
-    install(
-        f"git+file://{repository}", folder, "--config-settings=cmake.define.SUREGRAD_OPENMP=OFF"
-    )
-    assert_runs_natively(folder)
-    warned = use(folder, "-c", f"import torch; torch.set_num_threads(2){USE}").stderr
-    assert warned.count("built without OpenMP, so it runs on one thread") == 1
-
-
-def test_without_a_c_compiler(sdist, tmp_path):
-    install(sdist, tmp_path, CC="/no/compiler", CXX="/no/compiler")
-    assert_runs_on_portable(tmp_path)
+    user.install(f"git+file://{repository}", "--config-settings=cmake.define.SUREGRAD_OPENMP=OFF")
+    result = user.use()
+    assert result.stdout.endswith(f"['native', 'reference', 'portable']\n{RIGHT}")
+    assert result.stderr.count("built without OpenMP, so it runs on one thread") == 1
+    user.assert_mended_by(result.stderr)
 
 
 def test_with_a_library_that_will_not_load(wheel, tmp_path):
