@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 #endif
 #if defined(__linux__)
@@ -48,8 +49,12 @@ static size_t bytes_per_thread(size_t usual_stack) {
         bytes = sg_max(bytes, bytes_in_variable(OTHERS[index]));
     }
 #if defined(__GLIBC__)
-    /* LLVM's threads call malloc as they start, and glibc maps this much to give each a heap. */
-    bytes = sg_add(bytes, sg_openmp_is_llvm() ? 128 * SG_MIB : 0);
+    /* LLVM's threads call malloc as they start, and glibc reserves this much for each heap. */
+    struct rlimit limit;
+    if (sg_openmp_is_llvm() && getrlimit(RLIMIT_AS, &limit) == 0 &&
+        limit.rlim_cur != RLIM_INFINITY) {
+        bytes = sg_add(bytes, 128 * SG_MIB);
+    }
 #endif
     return (size_t)bytes;
 }
