@@ -62,12 +62,13 @@ sg_status sg_read_grown_struct(sg_call *call, const char *name, const void *from
     }
     size_t given;
     memcpy(&given, from, sizeof given);
-    if ((given < size && given != least) || given > LARGEST_STRUCT) {
+    if (given < least || (given < size && given % sizeof given != 0) || given > LARGEST_STRUCT) {
         return SG_FAIL(call, SG_ERROR_VALUE,
                        "%s.struct_size is %llu, which is not valid. Start it from sg_%s_default().",
                        name, (unsigned long long)given, name);
     }
-    for (size_t index = size; index < given; index++) {
+    const size_t known = given < size ? least : size;
+    for (size_t index = known; index < given; index++) {
         if (((const char *)from)[index] != 0) {
             return SG_FAIL(call, SG_ERROR_VALUE,
                            "%s sets a field that suregrad %s does not have. Upgrade the library.",
@@ -75,7 +76,7 @@ sg_status sg_read_grown_struct(sg_call *call, const char *name, const void *from
         }
     }
     memset(to, 0, size);
-    memcpy(to, from, given < size ? given : size);
+    memcpy(to, from, known);
     return SG_OK;
 }
 
@@ -85,10 +86,10 @@ sg_status sg_call_begin(sg_call *call, sg_context *context) {
     if (context != NULL) {
         const size_t least = offsetof(sg_context, check_values);
         const size_t given = context->struct_size;
-        call->caller = given == least || given >= sizeof *context ? context : NULL;
+        call->caller = given >= least ? context : NULL;
         SG_TRY(sg_read_grown_struct(call, "context", context, &call->context, least,
                                     sizeof call->context));
-        call->context.check_values |= given == least;
+        call->context.check_values |= given < sizeof *context;
     }
     sg_context *own = &call->context;
     own->workspace_needed = 0;

@@ -44,7 +44,7 @@ sg_status sg_select_kernels(sg_call *call);
 sg_status sg_read_struct(sg_call *call, const char *name, const void *from, void *to, size_t size);
 
 /* The same for a struct that has grown since a release had it `least` bytes long. The fields that
- * the caller's lacks become zeros. */
+ * the caller's lacks become zeros. Of a size in between, only `least` bytes are known. */
 sg_status sg_read_grown_struct(sg_call *call, const char *name, const void *from, void *to,
                                size_t least, size_t size);
 

@@ -246,6 +246,11 @@ static void the_structs_of_the_first_release_are_still_read(void **state) {
     memset(&gradients.probabilities, 0xFF, sizeof(sg_tensor));
     assert_int_equal(sg_linear_cross_entropy(&problem, &losses[1], &gradients, &context), SG_OK);
     assert_near(losses[1].value, losses[0].value, 0.0);
+    /* That release took any longer struct, if the rest of it was zeros. */
+    problem.struct_size += sizeof(int64_t);
+    assert_int_equal(sg_linear_cross_entropy(&problem, &losses[1], NULL, &context), SG_ERROR_VALUE);
+    memset(&problem.token_scale, 0, sizeof(int64_t));
+    assert_int_equal(sg_linear_cross_entropy(&problem, &losses[1], NULL, &context), SG_OK);
 }
 
 int main(void) {
