@@ -233,6 +233,24 @@ static void bad_arguments_are_named_and_nothing_is_written(void **state) {
     assert_refused(&given, SG_ERROR_VALUE, "top_k is 3");
 }
 
+static void many_narrow_tokens_keep_to_the_memory_bound(void **state) {
+    (void)state;
+    static double nothing[1]; /* a dry run reads no data */
+    const int64_t tokens = 1 << 22;
+    sg_problem problem = sg_problem_default();
+    problem.input = sg_matrix(nothing, SG_FLOAT32, tokens, 1);
+    problem.weight = sg_matrix(nothing, SG_FLOAT32, 2000, 1);
+    const sg_soft_target target = sg_soft_target_default();
+    const sg_soft_stats stats = sg_soft_stats_default();
+    sg_context context = test_context();
+    context.dry_run = 1;
+    assert_int_equal(sg_soft_forward(&problem, &target, &stats, NULL, 0, &context),
+                     SG_ERROR_BUDGET);
+    context.memory_budget = context.least_budget;
+    assert_int_equal(sg_soft_forward(&problem, &target, &stats, NULL, 0, &context), SG_OK);
+    assert_in_range(context.workspace_needed, 1, context.memory_budget + 16 * tokens + (16 << 20));
+}
+
 static void the_structs_of_the_first_release_are_still_read(void **state) {
     (void)state;
     sg_problem problem = random_problem(SG_FLOAT32, 6, 4, 20);
@@ -260,6 +278,7 @@ int main(void) {
         cmocka_unit_test(every_target_matches_the_reference),
         cmocka_unit_test(backward_is_right_however_many_rows_were_kept),
         cmocka_unit_test(bad_arguments_are_named_and_nothing_is_written),
+        cmocka_unit_test(many_narrow_tokens_keep_to_the_memory_bound),
         cmocka_unit_test(the_structs_of_the_first_release_are_still_read),
     };
     return run_on_each_isa(tests, COUNT(tests));

@@ -8,6 +8,7 @@
 
 enum {
     FREE_BYTES = 3 << 20,
+    TOKEN_STATE_BYTES = 192, /* a token's record, and its place in the engine's other arrays */
     /* Gradients of fewer tokens or entries are multiplied in float32, because the errors of
      * rounding G to bfloat16 would not average out. */
     MIN_BFLOAT16_TOKENS = 32,
@@ -32,6 +33,24 @@ static int64_t row_bytes(const sg_soft_engine *engine) {
 
 static int64_t weight_columns(const sg_job *job) {
     return sg_present(&job->problem.weight) ? job->hidden : 0;
+}
+
+/* The tokens' buffers may take 16 * tokens * hidden bytes and 2 MiB beyond the budget. With a small
+ * hidden size, padding and each token's state push them past that. The excess comes out of the
+ * budget. */
+static int64_t excess_bytes(const sg_soft_engine *engine) {
+    const sg_job *student = &engine->job->student;
+    const int64_t hidden = weight_columns(student);
+    const int64_t of_teacher = engine->heads > 1 ? engine->job->teacher.hidden : 0;
+    const int64_t used = TOKEN_STATE_BYTES + 8 * hidden +
+                         4 * sg_round_up(hidden, SG_PANEL_MULTIPLE) + 4 * of_teacher;
+    const int64_t beyond = sg_max(used - 16 * (student->hidden + of_teacher), 0);
+    return sg_max(student->tokens * beyond - 2 * SG_MIB, 0);
+}
+
+static int64_t usable_budget(const sg_soft_engine *engine) {
+    const int64_t budget = engine->job->student.call->context.memory_budget;
+    return sg_min(budget, SG_SIZE_LIMIT) - excess_bytes(engine);
 }
 
 static int64_t tile_bytes(const sg_soft_engine *engine) {
@@ -66,12 +85,13 @@ static bool fit_tile(sg_soft_engine *engine, int64_t room) {
 static int64_t least_budget(sg_soft_engine engine) {
     fit_tile(&engine, 0);
     const int64_t for_tile = sg_ceil_div(sg_max(tile_bytes(&engine) - FREE_BYTES, 1), 3) * 16;
-    return sg_max(for_tile, sg_ceil_div(sg_max(row_bytes(&engine) - FREE_BYTES, 1), 3) * 4);
+    const int64_t for_row = sg_ceil_div(sg_max(row_bytes(&engine) - FREE_BYTES, 1), 3) * 4;
+    return sg_max(for_tile, for_row) + excess_bytes(&engine);
 }
 
 static void plan(sg_soft_engine *engine) {
     const sg_job *student = &engine->job->student;
-    const int64_t budget = sg_min(student->call->context.memory_budget, SG_SIZE_LIMIT);
+    const int64_t budget = usable_budget(engine);
     const int64_t tokens = sg_max(student->tokens, 1);
     fit_tile(engine, budget / 16 * 3 + 3 + FREE_BYTES);
     int64_t room = budget - budget / 16 - sg_max(tile_bytes(engine) - FREE_BYTES, 0);
@@ -153,7 +173,7 @@ static void lay_out(void *data, sg_workspace *workspace) {
     const int64_t sums = (int64_t)SG_RANGE * SG_RANGE;
     const int64_t words =
         SG_RANGE * sg_max(engine->kernels->float32->max_steps + SG_LANES, SG_RANGE);
-    const int64_t room = sg_min(call->context.memory_budget, SG_SIZE_LIMIT) / 16 + FREE_BYTES;
+    const int64_t room = usable_budget(engine) / 16 + FREE_BYTES;
     const bool is_small =
         sg_mul(sg_mul(student->tokens, student->hidden), student->vocab) < MIN_THREADED_WORK;
     call->threads = is_small ? 1 : (int)sg_min(room / ((sums + words) * SG_WORD), call->threads);
