@@ -25,6 +25,7 @@ class Fusion:
         self.calls = 0  # calls of the head that we stood in for
         self.builds = 0  # and those whose logits were built, with a warning
         self.built: dict[str, None] = {}  # the operations that made logits be built, in order
+        self.first_shapes: dict[str, list[int]] = {}  # of the logits that each has warned of
         self.obstacle: str | None = None  # why the head last gave real logits, or is not fused
         self.warned = False  # of an optimizer step that went round us
         # For each optimizer, `calls + builds` at its last step.

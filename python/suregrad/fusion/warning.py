@@ -31,8 +31,10 @@ def _warn(fusion: Fusion, message: str, warning: type[Warning], error: type[Exce
 def warn_of_building(fusion: Fusion, cause: str, shape: Sequence[int], where: str = "") -> None:
     fusion.built[cause] = None
     fusion.builds += 1
+    # Python shows a warning again whenever its text differs, and each batch has its own length.
+    first = fusion.first_shapes.setdefault(cause, list(shape))
     message = (
-        f"{cause}{where} needs the real logits, {list(shape)}, so suregrad builds them. The "
+        f"{cause}{where} needs the real logits, {first} at first, so suregrad builds them. The "
         "values are right, but the memory and time that fuse() saves are lost."
     )
     _warn(fusion, message, LogitsMaterializedWarning, _BuiltError)

@@ -1,6 +1,7 @@
 """What can be done with deferred logits: the same as with real ones."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -289,6 +290,15 @@ def test_a_backward_hook_on_the_head_runs():
     )
     with pytest.warns(Warns, match="backward hook"):
         check_fused(model, lambda m: flat_loss(m(TOKENS)), fused_copy(model, strict=False))
+
+
+def test_batches_of_other_lengths_do_not_repeat_the_warning():
+    model = fused_copy(Plain(), strict=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", Warns)
+        for length in (7, 5, 6):
+            model(TOKENS[:, :length]).cumsum(1)
+    assert [each.category for each in caught].count(Warns) == 1
 
 
 def test_the_warning_names_the_operation_and_the_line():
