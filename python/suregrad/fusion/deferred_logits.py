@@ -21,7 +21,7 @@ from suregrad.fusion import autograd, building, calls, engines, recording, traci
 from suregrad.fusion.calls import Call
 from suregrad.fusion.expression import Expression
 from suregrad.fusion.graph import Graph, Node, Placeholder
-from suregrad.fusion.handlers import losses, rules
+from suregrad.fusion.handlers import losses, rules, stacks
 from suregrad.fusion.handlers.registry import functions
 from suregrad.fusion.sources import Source
 from suregrad.losses import functional
@@ -204,6 +204,8 @@ def _run(call: Call, cause: str | None = None) -> Any:
         return deferred[0].node.graph.engine_hooks.append(call.args[1])
     if wanted := wanting_gradient(call):
         return building.ask_for_gradient(call, wanted)
+    if any(stacks.must_be_built(each.node.expression, call) for each in deferred):
+        return building.run_on_real(call, "stack")
     if all(map(_can_stay_deferred, deferred)):
         if torch_private.in_function_forward():
             if engines.passes_on(call.function) and not call.kwargs:
@@ -256,6 +258,8 @@ def _run_ours(
     """One of suregrad's own functions, which hand deferred logits to their methods."""
     call = Call(function, (logits,), {"target": target, **options})
     with torch_private.subclasses_off():
+        if stacks.must_be_built(logits.node.expression, call):
+            return building.run_on_real(call, "stack")
         alone = len(building.deferred_in(call)) == 1 and not torch_private.in_function_forward()
         if alone and _can_stay_deferred(logits):
             found = recording.run_handler(call, lambda x: handler(x.args[0], target, options))

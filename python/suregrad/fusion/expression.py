@@ -38,6 +38,8 @@ class Expression(StandsForTensor):
     log_softmax_scale: float = 0.0  # unless it is 0, the values are a log_softmax times this
     softmax_of: "Expression | None" = None  # if the values are that expression's softmax
     factors: tuple["Expression", ...] = ()  # if the values are the product of two expressions
+    # If the values are a `torch.stack`: its parts side by side in a row, and the new dimension.
+    stacked: "tuple[Expression, int] | None" = None
     # The kernels' statistics. Expressions that differ only by a scale or a cast share the dict.
     cached_stats: dict[bool, Any] = field(default_factory=dict)
 

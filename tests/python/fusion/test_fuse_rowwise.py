@@ -85,6 +85,7 @@ IN_CHUNKS = {
     "top-p filter": top_p_filtered,
     "vocabulary first": lambda z: z.permute(2, 0, 1).sigmoid().sum(0),
     "over everything": lambda z: (z.max(), z.var(), z.abs().mean((1, 2)), z.isfinite().all()),
+    "a mixture": lambda z: torch.stack([z.log_softmax(-1), TEACHER.to(z)]).logsumexp(dim=0).sum(-1),
     "neighbours": lambda z: (z[:, 1:] - z[:, :-1]).square().mean(-1),
     "token_stats after a mask": lambda z: suregrad.token_stats(z.masked_fill(BANNED, -9), LABELS),
 }
@@ -198,6 +199,38 @@ def test_token_stats_of_any_logits_are_those_of_the_hidden_states():
 def test_an_index_out_of_range_raises(read):
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         read(fused_copy(Plain(V))(TOKENS))
+
+
+@pytest.mark.parametrize("dim", [0, 2, -1])
+@pytest.mark.parametrize(
+    ("reduce", "keepdim"), [(torch.mean, False), (torch.Tensor.sum, True), (torch.amax, False)]
+)
+def test_a_stack_that_is_reduced_at_once(reduce, keepdim, dim):
+    def read(z):
+        live = z.transpose(0, 1)[5:]
+        parts = [live.tanh(), CHANCES[0, 0].to(z).expand(live.shape), live.flip(0)]
+        reduced = reduce(torch.stack(parts, dim), dim, keepdim)
+        return (reduced.squeeze(dim) if keepdim else reduced).square().sum(-1)
+
+    assert check_read(Plain(V), read)[1] < BATCH * TIME // 4
+
+
+def test_a_stack_that_is_read_in_another_way_is_built():
+    def read(z):
+        return torch.stack([z, 2 * z], 1).cumsum(1).sum(-1)
+
+    model = Plain(V)
+    with pytest.warns(suregrad.LogitsMaterializedWarning, match="stack"):
+        found, gradients = results_of(fused_copy(model, strict=False), read)
+    expected, expected_gradients = results_of(model, read)
+    assert_close(found[0], expected[0], 2e-6)
+    assert_same_gradients(gradients, expected_gradients)
+
+
+def test_a_stack_has_its_values_for_code_that_skips_python():
+    model = Plain(V)
+    found, expected = (torch.stack([z, -z], 2) for z in (fused_copy(model)(TOKENS), model(TOKENS)))
+    assert_close(found.node.expression.values(), expected, 2e-6)
 
 
 def test_a_student_and_a_teacher_that_are_both_fused():

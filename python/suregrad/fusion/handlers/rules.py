@@ -5,7 +5,7 @@ from typing import Any
 from torch.nn import functional as F
 
 from suregrad.fusion.calls import Call
-from suregrad.fusion.handlers import losses, picks, reductions, registry, rowwise, writes
+from suregrad.fusion.handlers import losses, picks, reductions, registry, rowwise, stacks, writes
 
 __all__ = ["has_rule", "losses", "picks", "result_of"]
 
@@ -23,6 +23,7 @@ def has_rule(call: Call) -> bool:
         or registry.has_handler(call)
         or _is_pointwise_loss(call)
         or call.function is F.kl_div
+        or stacks.is_stack(call)
     )
 
 
@@ -32,6 +33,8 @@ def result_of(call: Call) -> Any:
         return writes.written(copying)
     if (result := registry.run_handlers(call)) is not None:
         return result
+    if stacks.is_stack(call):
+        return stacks.stack(call)
     if call.function is F.kl_div:
         return reductions.kl_div(call)
     return reductions.pointwise_loss(call) if _is_pointwise_loss(call) else rowwise.general(call)
