@@ -37,6 +37,8 @@ _END_FIX = (
     "pad id's value, or give padding an id of its own."
 )
 
+_APPEND_END = "Append the end token to each text, as many tokenizers do not."
+
 
 class _Trouble(NamedTuple):
     severity: str
@@ -196,10 +198,14 @@ def _unscored_end(backward: BackwardPass, aligned: Alignment, padding: _Padding)
     last = tokens[:, :-1][ends]
     if not len(last) or (len(last) > 1 and len(set(last)) == 1):
         return None  # the sequences have another end token, which is scored
+    fix = _END_FIX
     if padding.attended is not None and padding.attended[:, 1:][ends].all():
         evidence = "the attention mask counts it as a part of the text"
     elif padding.token in _configured(backward, "eos_token_id"):
         evidence = "it is the model's eos_token_id"
+        if padding.lengths.min() == 0:  # so a text lacks it, and no masking can score it there
+            evidence += ", and the longest text does not end with it"
+            fix = f"{_APPEND_END} {_END_FIX}"
     elif len(last) > 1 and _runs_with_labels(aligned, padding).min() == 1:
         evidence = "even the longest sample ends with it"
     elif (ends[:, :-1] & scored[:, 2:]).sum() > 1:
@@ -210,7 +216,7 @@ def _unscored_end(backward: BackwardPass, aligned: Alignment, padding: _Padding)
         f"The end token is never scored, so the model will not learn to stop. Id {padding.token} "
         f"ends {counted(len(last), 'sequence')}, and is ignored as padding, but {evidence}."
     )
-    return _Trouble(WARNING, message, _END_FIX)
+    return _Trouble(WARNING, message, fix)
 
 
 def _tagging(backward: BackwardPass) -> list[Alignment]:

@@ -122,7 +122,10 @@ def _without_backward(review: Review, seen: _Seen) -> Finding:
         fix = "Nothing. To have the parameters checked too, store each gradient in .grad."
         return Finding("no_gradient", WARNING, message, fix, names)
     message = "The step ran no backward pass, so no parameter got a gradient."
-    fix = "Return the loss from the step, or call backward() and the optimizer in it."
+    fix = (
+        "Call backward() on the loss and then the optimizer, or return the loss from a step that "
+        "the doctor calls. The loss of a transformers model is None unless it is given labels."
+    )
     return Finding("no_gradient", ERROR, message, fix, names)
 
 
@@ -181,6 +184,8 @@ class NoGradient(Check):
         report, trainable = review.report, review.inventory.trainable
         if not trainable:
             message, fix = "The model has no trainable parameter.", "Unfreeze what should learn."
+            if any(hasattr(model, "peft_config") for model in review.inventory.models):
+                fix += " PEFT loads an adapter frozen, unless you pass is_trainable=True."
             severity = WARNING if self._seen.functional else ERROR  # torch.func needs no such flag
             report.findings.append(Finding("no_gradient", severity, message, fix))
         elif review.trained:

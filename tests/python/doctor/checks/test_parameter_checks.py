@@ -29,6 +29,20 @@ def test_a_parameter_without_elements_has_nothing_to_learn():
     assert suregrad.diagnose(*classifier(model)).findings == []
 
 
+def language_step(model, **labels):
+    ids = torch.arange(3, 9)[None]
+    return Setup(model, lambda: model(ids, **{"labels": ids, **labels}).loss, None)
+
+
+def test_an_adapter_that_was_loaded_for_inference():
+    finding = only_error(language_step(with_lora(causal_lm(), inference_mode=True)), "no_gradient")
+    assert "is_trainable=True" in finding.fix
+
+
+def test_a_model_that_was_given_no_labels_returns_no_loss():
+    assert "labels" in only_error(language_step(causal_lm(), labels=None), "no_gradient").fix
+
+
 def test_a_detach():
     finding = only_error(classifier(mlp(Apply(lambda x: x.detach()))), "no_gradient")
     assert (finding.parameters, finding.module) == (["0.weight", "0.bias"], "1")

@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +81,20 @@ def test_a_mask_that_lets_one_token_too_many_through(loss):
 def test_each_wrong_shift_is_named(rows, labels, words):
     setup = scored(language_model(causal()), by_cross_entropy, rows, labels)
     assert words in only_error(setup, "bad_labels", steps=1).message
+
+
+@pytest.mark.parametrize("has_end", [False, True])
+def test_an_end_token_that_is_missing_is_told_from_one_that_is_masked(has_end):
+    model, ids = language_model(causal()), 1 + torch.randperm(VOCAB - 1)[:36].view(3, 12)
+    model.config = SimpleNamespace(eos_token_id=0)
+    ids[0, 7:], ids[1, 9:], ids[2, 12 - has_end :] = 0, 0, 0
+
+    def step():
+        return F.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:], ignore_index=0)
+
+    (finding,) = suregrad.diagnose(model, step, steps=1).findings
+    assert "never scored" in finding.message
+    assert ("Append the end token" in finding.fix) != has_end
 
 
 def test_a_token_whose_embedding_is_zero_is_no_sign_of_a_wrong_shift():
