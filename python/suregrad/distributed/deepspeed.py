@@ -33,6 +33,27 @@ def torchs_linear() -> contextlib.AbstractContextManager[Any]:
     return patched(F, "linear", torch_private.LINEAR)
 
 
+def engine_class() -> type | None:
+    return getattr(sys.modules.get(_ENGINE), "DeepSpeedEngine", None)
+
+
+def has_optimizer(engine: Any) -> bool:
+    """False for an engine that only runs a model, or whose construction has not come so far."""
+    return vars(engine).get("basic_optimizer") is not None
+
+
+def updates_copies(engine: Any) -> bool:
+    """Whether a wrapper, as for ZeRO or 16 bits, has put copies in the optimizer's groups."""
+    return engine.optimizer is not engine.basic_optimizer
+
+
+def stateful_parts(engine: Any) -> list[Any]:
+    """The objects whose attributes a step changes."""
+    parts = [engine, engine.optimizer, engine.basic_optimizer, engine.lr_scheduler]
+    parts += [getattr(engine.optimizer, x, None) for x in ("loss_scaler", "loss_scale_config")]
+    return [each for each in parts if hasattr(each, "__dict__")]
+
+
 class Step(NamedTuple):
     """One step of an engine. It calls the torch optimizer once for each group of parameters.
 

@@ -17,7 +17,7 @@ from suregrad.doctor.checks import Check, Review, conclude, registered
 from suregrad.doctor.checks.bad_sharding import NOT_RUN
 from suregrad.doctor.cure import Cure
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.replay import cures, interrupts
+from suregrad.doctor.replay import cures, engines, interrupts
 from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
@@ -182,6 +182,8 @@ class _Diagnosis:
 
     def run(self, model: nn.Module, step: Step, optimizer: Optimizers) -> Report:
         require_model(model)
+        if engines.is_partitioned(model):
+            raise ValueError(engines.PARTITIONED)
         replicas = Replicas(model)
         with replicas.in_step(), Progress() as progress:
             require_counts(steps=self._steps)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import traceback
+import warnings
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch.optim import Optimizer
 from suregrad._core import torch_private
 from suregrad.doctor import checks
 from suregrad.doctor.arguments import require_counts, require_model
+from suregrad.doctor.replay import engines
 from suregrad.doctor.replay.peers import Peers
+from suregrad.doctor.report import TrainingWarning
 from suregrad.doctor.trace import places
 from suregrad.doctor.trace.events import tensors_among
 from suregrad.doctor.trace.tape import ModelCall
@@ -105,6 +108,12 @@ class Monitor:
         if getattr(optimizer, "found_inf", None):
             return None
         self._step.number += 1
+        if self._step.number == 1 and engines.hides_gradients([self._step.model]):
+            message = (
+                "Under DeepSpeed a Monitor sees only the optimizer's copies of the parameters, so "
+                "it cannot tell which one has stopped learning, or name it."
+            )
+            warnings.warn(message, TrainingWarning, stacklevel=2)
         if (self._step.number - 1) % self._every:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

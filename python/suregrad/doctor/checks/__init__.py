@@ -13,6 +13,7 @@ from suregrad._core import torch_private
 from suregrad.doctor.arguments import Folder
 from suregrad.doctor.checks.shared.monitored import MonitoredStep
 from suregrad.doctor.checks.shared.review import Review
+from suregrad.doctor.replay import engines
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
 from suregrad.doctor.report import ERROR, Report
@@ -87,6 +88,8 @@ def conclude(checks: list[Check], review: Review, save_to: Folder) -> Report:
         review.report_causes(save_to)
         for check in checks:
             check.conclude(review)
+        if review.trace.backward.leaves and engines.hides_gradients(review.inventory.models):
+            engines.leave_parameters_unchecked(review.report)
     for subject, error in review.trace.failures.items():
         review.report.unchecked.append(f"{subject}: the doctor itself failed ({error})")
     review.report.findings.sort(key=lambda finding: finding.severity != ERROR)

@@ -14,7 +14,7 @@ from suregrad._core import torch_private
 from suregrad._core.errors import NoLabelsWarning
 from suregrad.distributed import fsdp
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.replay import interrupts
+from suregrad.doctor.replay import engines, interrupts
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.state import Snapshot
 from suregrad.doctor.report import BACKWARD, FORWARD
@@ -45,6 +45,7 @@ class StepRunner(Listener):
         self.snapshot.add_generators([*self.roots(), *self.optimizers])
         for optimizer in self.optimizers:
             self.snapshot.add_optimizer(optimizer)
+        engines.save(self.snapshot, model)
         self.cure: Cure | None = None  # the one that is being tried
         self.calls = 0  # of the step, since the snapshot was last restored
         self.is_whole_step = False  # the step runs backward and the optimizer itself

@@ -28,7 +28,7 @@ from suregrad.doctor.checks.compile_mismatch import judge_later_step
 from suregrad.doctor.cure import Cure
 from suregrad.doctor.cure.preparation import Preparation
 from suregrad.doctor.progress import Progress
-from suregrad.doctor.replay import cures
+from suregrad.doctor.replay import cures, engines
 from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.state import live_instances
 from suregrad.doctor.report import BACKWARD, ERROR, FORWARD, WARNING, Finding, Report
@@ -111,6 +111,7 @@ class _ScriptRun(Listener):
         self.must_restart = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._tracer.tracing())
+        self.refusal: str | None = None  # why the script's model cannot be checked
         self._earlier_optimizers = live_instances(Optimizer)
         self._is_training = False
         self._passes_seen = 0
@@ -123,6 +124,9 @@ class _ScriptRun(Listener):
     def _add_model(self, module: nn.Module) -> None:
         if any(x.requires_grad for x in module.parameters()):
             root, known = outermost(module), len(self._inventory.modules)
+            if engines.is_partitioned(root):
+                self.refusal = engines.PARTITIONED
+                raise _Stop
             self._inventory.add_model(root, f"{type(root).__name__}{known}" if known else "")
             self._is_training = True
             if self.has_wrong_units(root):
@@ -322,6 +326,8 @@ def check_script(script: Script, cure: Cure | None = None) -> Outcome:
             with run.hooks:
                 runpy.run_path(str(path), run_name="__main__")
         except (_Stop, LossWithoutGradient):
+            if run.refusal:
+                raise ScriptError(run.refusal) from None
             return _outcome(run, run.report())
         except SystemExit as ending:
             failure = f"SystemExit: {ending.code}" if ending.code else None
