@@ -22,6 +22,7 @@ from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.replicas import Replicas
 from suregrad.doctor.replay.runner import StepRunner
 from suregrad.doctor.report import ERROR, Finding, Report
+from suregrad.doctor.trace.enclosing import enclosing_run
 from suregrad.doctor.trace.inventory import Inventory
 from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
 from suregrad.doctor.trace.record import Trace
@@ -181,6 +182,12 @@ class _Diagnosis:
         return report
 
     def run(self, model: nn.Module, step: Step, optimizer: Optimizers) -> Report:
+        outer = enclosing_run()
+        with outer.paused():
+            outer.report = self._report(model, step, optimizer)
+        return outer.report
+
+    def _report(self, model: nn.Module, step: Step, optimizer: Optimizers) -> Report:
         require_model(model)
         if engines.is_partitioned(model):
             raise ValueError(engines.PARTITIONED)
@@ -250,6 +257,8 @@ def diagnose(
         The findings, root cause first, and what could not be checked. If the step raises on one
         rank of a DDP or FSDP model, every rank raises.
     """
+    if enclosing_run().cures:
+        return diagnose_and_cure(model, step, optimizer, steps=steps, save_to=save_to)
     return _Diagnosis(steps, save_to, None).run(model, step, optimizer)
 
 

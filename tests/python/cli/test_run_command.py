@@ -68,6 +68,28 @@ def test_the_options_of_the_script_are_not_taken_for_abbreviations(run):
         run(HEAD, LOOP, options=["--cont"])
 
 
+PREFLIGHT = "import suregrad; suregrad.preflight(model, lambda: model(x).exp().sum(), optimizer)"
+
+
+def test_the_steps_of_the_scripts_own_preflight_are_not_its_training(run):
+    backward = torch.autograd.backward
+    status, report, err = run(HEAD, PREFLIGHT, LOOP, options=["--continue"])
+    assert (status, kinds(report), "step 6" in err) == (0, [], True)
+    status, report, _ = run(HEAD, PREFLIGHT, LOOP.replace("optimizer.zero_grad()", ""))
+    assert (status, kinds(report)) == (1, ["bad_accumulation"])
+    assert torch.autograd.backward is backward
+
+
+@pytest.mark.sweep
+def test_the_scripts_own_checks_give_their_report(run):
+    assert run(HEAD, PREFLIGHT)[0] == 0
+    status, report, _ = run(HEAD, "model[0] = nn.Linear(8, 16)", PREFLIGHT, LOOP)
+    assert (status, kinds(report)) == (1, ["not_in_optimizer"])
+    late = "import suregrad; suregrad.Monitor(model, optimizer); model[0].bias.grad /= 0"
+    status, report, _ = run(HEAD, LOOP, late, "optimizer.step()", options=["--continue"])
+    assert (status, kinds(report)) == (1, ["non_finite"])
+
+
 def test_it_may_go_on_to_its_end(run):
     status, _, err = run(HEAD, LOOP, options=["--continue"])
     assert status == 0

@@ -58,6 +58,26 @@ def test_a_whole_step_is_checked_after_the_last_detour(run):
     assert report["verified"]["operation"] > 1.8 * once
 
 
+@pytest.mark.sweep
+def test_the_scripts_own_preflight_cures_too(tmp_path, capfd):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import torch, suregrad\n"
+        "model = torch.nn.Linear(3, 3)\n"
+        "step = lambda: (model(torch.ones(3)) * torch.ones(3).bool()).sum()\n"
+        "suregrad.preflight(model, step)\n"
+        "step().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+    )
+    with faulty_kernels.float_times_bool():
+        try:
+            assert main(["run", "--cure", str(script)]) == 0
+        finally:
+            for each in detours.installed():
+                each.remove()
+    assert 'suregrad.detour("aten.mul.Tensor"' in capfd.readouterr().err
+
+
 def test_what_cannot_be_cured_stops_the_script_with_nothing_installed(tmp_path, capfd):
     script = tmp_path / "train.py"
     script.write_text(

@@ -31,8 +31,18 @@ from suregrad.doctor.progress import Progress
 from suregrad.doctor.replay import cures, engines
 from suregrad.doctor.replay.awaited_step import AwaitedStep
 from suregrad.doctor.replay.state import live_instances
-from suregrad.doctor.report import BACKWARD, ERROR, FORWARD, WARNING, Finding, Report
+from suregrad.doctor.report import (
+    BACKWARD,
+    ERROR,
+    FORWARD,
+    WARNING,
+    Finding,
+    PreflightError,
+    Report,
+    TrainingError,
+)
 from suregrad.doctor.trace.backward import around_backward
+from suregrad.doctor.trace.enclosing import EnclosingRun, enclosing
 from suregrad.doctor.trace.events import Listener
 from suregrad.doctor.trace.inventory import Inventory, groups_of, unwrapped
 from suregrad.doctor.trace.optimizer import MOST_OVERFLOWS
@@ -111,6 +121,8 @@ class _ScriptRun(Listener):
         self.must_restart = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(self._tracer.tracing())
+        self.inner = EnclosingRun(self._tracer.paused, cures=cure is not None)
+        self.hooks.enter_context(enclosing(self.inner))
         self.refusal: str | None = None  # why the script's model cannot be checked
         self._earlier_optimizers = live_instances(Optimizer)
         self._is_training = False
@@ -329,6 +341,8 @@ def check_script(script: Script, cure: Cure | None = None) -> Outcome:
             if run.refusal:
                 raise ScriptError(run.refusal) from None
             return _outcome(run, run.report())
+        except (PreflightError, TrainingError) as error:  # of the script's own checks
+            return Outcome(error.report, {}, [], set())
         except SystemExit as ending:
             failure = f"SystemExit: {ending.code}" if ending.code else None
         except Exception as error:
@@ -344,5 +358,7 @@ def check_script(script: Script, cure: Cure | None = None) -> Outcome:
     if failure:
         report.unchecked.append(f"the rest of the script, which then raised {failure}")
     elif not (run.trace.backward.passes or run.functional_passes):
+        if run.inner.report:
+            return Outcome(run.inner.report, {}, [], set())
         raise ScriptError(f"{path} ended without a backward pass, so there was nothing to check.")
     return _outcome(run, report)

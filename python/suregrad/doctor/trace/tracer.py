@@ -75,16 +75,30 @@ class Tracer:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
-            self._patches as patches,
+            self._patches,
         ):
-            patches.enter_context(torch_private.without_compiler())
-            patches.enter_context(FunctionTracer(self.operations, self._taping).tracing())
-            patches.enter_context(self._passes.tracing())
-            patches.enter_context(around_backward(self._before_backward, self._after_backward))
-            for kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
-                patches.enter_context(_materializing_untraced(kind))
-            patches.enter_context(self.operations)
+            self._start()
             yield
+
+    def _start(self) -> None:
+        patches, self._stopped = self._patches, False
+        patches.enter_context(torch_private.without_compiler())
+        patches.enter_context(FunctionTracer(self.operations, self._taping).tracing())
+        patches.enter_context(self._passes.tracing())
+        patches.enter_context(around_backward(self._before_backward, self._after_backward))
+        for kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
+            patches.enter_context(_materializing_untraced(kind))
+        patches.enter_context(self.operations)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = not self._stopped
+        self.stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                self._start()
 
     def stop(self) -> None:
         """Ends the trace early. The optimizer hooks stay, idle, because they may be running."""
