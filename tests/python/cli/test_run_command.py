@@ -68,6 +68,14 @@ def test_the_options_of_the_script_are_not_taken_for_abbreviations(run):
         run(HEAD, LOOP, options=["--cont"])
 
 
+def test_warnings_are_shown_before_the_script_goes_on(run):
+    forgotten = "model[1] = nn.Dropout(); model.eval()"
+    status, _, err = run(HEAD, forgotten, LOOP, "sys.exit(3)", options=["--continue"])
+    assert err.index("wrong_mode") < err.index("the script goes on") < err.index("step 3")
+    assert status == 2  # its own status could be taken for the doctor's
+    assert "SystemExit: 3" in err
+
+
 PREFLIGHT = "import suregrad; suregrad.preflight(model, lambda: model(x).exp().sum(), optimizer)"
 
 

@@ -52,6 +52,7 @@ from suregrad.doctor.trace.tracer import LossWithoutGradient, Tracer
 
 # How long to wait for an optimizer to step: in backward passes, and in steps of another optimizer.
 _MOST_PASSES, _MOST_EXTRA_STEPS = 512, 16
+_GOING_ON = "suregrad: no error in the traced steps, so the script goes on."
 _UNVERIFIED_GRAPH = Finding(
     "compile_mismatch",
     WARNING,
@@ -266,11 +267,12 @@ class _ScriptRun(Listener):
         self._progress.erase()
         if uses_compiler:
             self._check_compiled_steps(self.report())
-        elif self._cure:
-            if self.trace.locator.saw_compiled_call:
-                self._cure.run_eagerly(_UNVERIFIED_GRAPH)
-            for each in self._cure.detours:  # the report itself may be days away
-                print(f"suregrad {each}", file=sys.stderr, flush=True)
+        elif self._cure and self.trace.locator.saw_compiled_call:
+            self._cure.run_eagerly(_UNVERIFIED_GRAPH)
+        if self._keep_going:  # the report itself may be days away
+            for each in (*self.report().findings, *(self._cure.detours if self._cure else ())):
+                print(f"suregrad {each}", file=sys.stderr)
+            print(_GOING_ON, file=sys.stderr, flush=True)
 
     def _check_compiled_steps(self, report: Report) -> None:
         """The traced steps ran eagerly, so look at as many again, now that they run compiled."""
