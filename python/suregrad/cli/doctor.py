@@ -36,6 +36,7 @@ def add_commands(commands: Any) -> None:
         help="route round faulty operations, check again, and let the script run to its end",
     )
     add("--save-to", type=Path, metavar="FOLDER", help=_SAVE_TO)
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("script", type=Path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script")
 
@@ -85,7 +86,9 @@ def _output_to_stderr() -> Iterator[None]:
 def _run(options: argparse.Namespace) -> int:
     save_to = options.save_to and options.save_to.resolve()  # the script may change its folder
     keep_going = options.keep_going or options.cure
-    script = Script(options.script, options.arguments, options.steps, save_to, keep_going)
+    script = Script(
+        options.script, options.arguments, options.steps, save_to, keep_going, options.is_module
+    )
     with _output_to_stderr() if options.json else contextlib.nullcontext():
         report = run_script(script, options.cure)
     return _show(report, options)

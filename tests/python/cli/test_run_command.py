@@ -98,6 +98,18 @@ def test_the_scripts_own_checks_give_their_report(run):
     assert (status, kinds(report)) == (1, ["non_finite"])
 
 
+@pytest.mark.sweep
+def test_a_module_with_relative_imports(tmp_path, monkeypatch, capfd):
+    (tmp_path / "a_project").mkdir()
+    (tmp_path / "a_project" / "parts.py").write_text(HEAD)
+    (tmp_path / "a_project" / "train.py").write_text(f"from .parts import *{LOOP}")
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", "-m", "a_project.train", "-m", "x"]) == 0
+    assert capfd.readouterr().out.startswith("step 1 -m x\nsuregrad found no error.")
+    assert main(["run", "-m", "a_project.absent"]) == 2
+    assert "No module named a_project.absent" in capfd.readouterr().err
+
+
 def test_it_may_go_on_to_its_end(run):
     status, _, err = run(HEAD, LOOP, options=["--continue"])
     assert status == 0

@@ -68,6 +68,7 @@ class Script(NamedTuple):
     steps: int = 2  # how many optimizer steps to check
     save_to: Folder = None
     keep_going: bool = False  # if those are healthy, it runs to its end
+    is_module: bool = False  # `path` is a module's name, as for `python -m`
 
 
 class Outcome(NamedTuple):
@@ -296,18 +297,19 @@ class _ScriptRun(Listener):
 
 
 @contextlib.contextmanager
-def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+def _as_main(script: Script) -> Iterator[None]:
+    folder = Path.cwd() if script.is_module else script.path.resolve().parent
     with (
-        patched(sys, "argv", [str(script), *arguments]),
-        patched(sys, "path", [str(script.resolve().parent), *sys.path]),
+        patched(sys, "argv", [str(script.path), *script.arguments]),
+        patched(sys, "path", [str(folder), *sys.path]),
     ):
         yield
 
 
-def _show_failure(error: BaseException, script: Path) -> None:
+def _show_failure(error: BaseException) -> None:
     """The traceback as Python would print it, from the script's own frame down."""
     trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename != str(script):
+    while trace is not None and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next
     traceback.print_exception(type(error), error, trace)
 
@@ -331,14 +333,20 @@ def _outcome(run: _ScriptRun, report: Report) -> Outcome:
 def check_script(script: Script, cure: Cure | None = None) -> Outcome:
     """Stops the script after its `steps`, or before an optimizer step that is known to be wrong."""
     path, failure = script.path, None
-    if not path.is_file():
-        raise ScriptError(f"{path} is not a file. Name the Python script that trains the model.")
-    with Progress() as progress, _as_main(path, script.arguments):
+    if not (script.is_module or path.is_file()):
+        raise ScriptError(
+            f"{path} is not a file. Name the Python script that trains the model, as in "
+            "`suregrad run train.py`, or its module after -m."
+        )
+    with Progress() as progress, _as_main(script):
         progress.stage = "checking, step 1"
         run = _ScriptRun(script, cure, progress)
         try:
             with run.hooks:
-                runpy.run_path(str(path), run_name="__main__")
+                if script.is_module:
+                    runpy.run_module(str(path), run_name="__main__", alter_sys=True)
+                else:
+                    runpy.run_path(str(path), run_name="__main__")
         except (_Stop, LossWithoutGradient):
             if run.refusal:
                 raise ScriptError(run.refusal) from None
@@ -352,7 +360,7 @@ def check_script(script: Script, cure: Cure | None = None) -> Outcome:
             model = None if run.trace.inventory.modules else _model_that_raised(error)
             if model is not None and run.has_wrong_units(model):
                 return _outcome(run, run.report())
-            _show_failure(error, path)
+            _show_failure(error)
             failure = first_line(error)
     report = run.report(complete=failure is None)
     if failure and not run.trace.has_numeric_error:
