@@ -1,6 +1,6 @@
-"""Draws the loss's speed and memory beside the peers.
+"""Draws the speed and memory of whole steps and of the loss, beside the peers.
 
-Usage: suregrad bench --json | python benchmarks/chart.py docs/chart.svg
+Usage: suregrad bench step-lora-fp32 smol-fp32 --json | python benchmarks/chart.py docs/chart.svg
 """
 
 import json
@@ -16,46 +16,56 @@ COLOURS = {
     "compile": "#e69f00",
     "eager": "#8c8c8c",
     "chunked": "#c9c9c9",
+    "onednn": "#56b4e9",
     "liger": "#cc79a7",
     "cce": "#009e73",
 }
 Row = dict[str, Any]
+Groups = dict[str, list[Row]]  # the rows of each workload
 
 
-def mebibytes(row: Row) -> float | None:
+def mebibytes(row: Row, rows: list[Row]) -> float | None:
     return None if row["extra_bytes"] is None else row["extra_bytes"] / 2**20
 
 
-def draw_bars(axes: Axes, results: list[Row], value_of: Callable[[Row], float | None]) -> None:
-    for place, result in enumerate(results):
-        height = 0.84 / len(result["rows"])
-        for index, row in enumerate(result["rows"]):
-            value = value_of(row)
-            middle = place - 0.42 + (index + 0.5) * height
-            name = row["name"] if place == 0 else None
-            bar = axes.barh(middle, value or 0, height, color=COLOURS.get(row["name"]), label=name)
-            axes.bar_label(
-                bar, ["not run" if value is None else f"{value:,.0f}"], padding=3, size=8
-            )
+def speed(row: Row, rows: list[Row]) -> float | None:
+    eager = next((x["seconds"] for x in rows if x["name"].startswith("eager")), None)
+    return eager / row["seconds"] if eager and row["seconds"] else None
+
+
+def draw_bars(
+    axes: Axes, groups: Groups, value_of: Callable[[Row, list[Row]], float | None], form: str
+) -> None:
+    height = 0.84 / max(map(len, groups.values()))
+    for place, rows in enumerate(groups.values()):
+        for index, row in enumerate(sorted(rows, key=lambda x: x["name"] != "suregrad")):
+            value, name = value_of(row, rows), row["name"]
+            middle = place + (index - (len(rows) - 1) / 2) * height
+            bar = axes.barh(middle, value or 0, height, color=COLOURS.get(name), label=name)
+            label = "not run" if value is None else form.format(value)
+            axes.bar_label(bar, [label], padding=3, size=8)
     axes.margins(x=0.12)
     axes.set_xticks([])
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def draw(document: Row, path: str) -> None:
-    results = document["results"]
+    groups = {f"Whole step\n{name}": rows for name, rows in document["steps"].items()}
+    groups |= {f"The loss\n{x['workload']['name']}": x["rows"] for x in document["results"]}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "suregrad"})
-    size = 8, 0.9 + 0.7 * len(results)
-    figure, (speed, memory) = pyplot.subplots(1, 2, sharey=True, figsize=size, layout="constrained")
-    draw_bars(speed, results, lambda row: row["gflops"])
-    draw_bars(memory, results, mebibytes)
-    speed.set_title("GFLOP/s (more is better)", loc="left", size=10)
-    memory.set_title("Extra memory, MiB (less is better)", loc="left", size=10)
-    speed.set_yticks(range(len(results)), [each["workload"]["name"] for each in results])
-    speed.invert_yaxis()
+    size = 8, 0.9 + 0.7 * len(groups)
+    figure, (left, right) = pyplot.subplots(1, 2, sharey=True, figsize=size, layout="constrained")
+    draw_bars(left, groups, speed, "{:.2f}x")
+    draw_bars(right, groups, mebibytes, "{:,.0f}")
+    left.set_title("Speed over eager PyTorch (more is better)", loc="left", size=10)
+    right.set_title("Extra memory, MiB (less is better)", loc="left", size=10)
+    left.set_yticks(range(len(groups)), list(groups))
+    left.invert_yaxis()
     machine = "{processor}, {isa}, {threads} threads, torch {torch}".format(**document)
+    bars = {name: bar for bar, name in zip(*left.get_legend_handles_labels(), strict=True)}
     figure.legend(
-        *speed.get_legend_handles_labels(),
+        bars.values(),
+        bars.keys(),
         loc="outside lower center",
         ncols=len(COLOURS),
         frameon=False,
