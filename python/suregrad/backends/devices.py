@@ -89,3 +89,12 @@ def _gives_float32(device: torch.device, dtype: torch.dtype, accumulates: bool) 
         if memory.is_out_of_memory(error):
             raise  # it says nothing about the device, so it must not be remembered as "no"
         return False
+
+
+def wait_for(device: torch.device) -> None:
+    """Returns once the device has done all that it was given."""
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).synchronize(device)
+    elif device.type != "cpu":
+        # DirectML has no synchronize, but a copy to the host waits for all work that came before.
+        torch.empty(1, device=device).cpu()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from suregrad._core import memory
+from suregrad.backends.devices import wait_for
 
 Result = TypeVar("Result")
 
@@ -20,19 +21,11 @@ Result = TypeVar("Result")
 SLOW_SECONDS = 8.0
 
 
-def _wait_for(device: torch.device) -> None:
-    if device.type in ("cuda", "xpu"):
-        getattr(torch, device.type).synchronize(device)
-    elif device.type != "cpu":
-        # DirectML has no synchronize, but a copy to the host waits for all work that came before.
-        torch.empty(1, device=device).cpu()
-
-
 def seconds(function: Callable[[], Any], device: torch.device) -> float:
-    _wait_for(device)
+    wait_for(device)
     start = time.perf_counter()
     result = function()
-    _wait_for(device)
+    wait_for(device)
     elapsed = time.perf_counter() - start
     del result  # freeing the gradients is not part of the pass
     return elapsed

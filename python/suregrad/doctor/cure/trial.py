@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from suregrad._core import torch_private
+from suregrad.backends.devices import wait_for
 from suregrad.doctor import host, scan
 from suregrad.doctor.detours import routes
 from suregrad.doctor.reference import operations
@@ -138,9 +139,8 @@ class Trial:
         return min(times)
 
     def _wait(self) -> None:
-        for kind in {tensor.device.type for tensor in self.call.inputs}:
-            if synchronize := getattr(getattr(torch, kind, None), "synchronize", None):
-                synchronize()
+        for device in {tensor.device for tensor in self.call.inputs}:
+            wait_for(device)
 
 
 class _Inside(torch_private.DispatchMode):
