@@ -18,6 +18,7 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define SG_INLINE static inline __attribute__((always_inline))
+#define SG_OUT_OF_LINE static __attribute__((noinline, unused))
 #define SG_PRINTF(string, first) __attribute__((format(printf, string, first)))
 /* A function that only prefetches must be SG_INLINE, or GCC drops its calls as having no effect. */
 #define SG_PREFETCH(address) __builtin_prefetch(address, 0, 2)
@@ -30,6 +31,7 @@
 #pragma fp_contract(off)
 #define SG_FETCH_INCREMENT(counter) (_InterlockedIncrement64(counter) - 1)
 #define SG_INLINE static __forceinline
+#define SG_OUT_OF_LINE static __declspec(noinline)
 #define SG_PRINTF(string, first)
 #define SG_PREFETCH(address) ((void)(address))
 /* For variables that are declared volatile. */

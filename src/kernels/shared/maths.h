@@ -33,12 +33,12 @@ SG_INLINE exp_parts vec_exp_parts(vec x) {
     return (exp_parts){vec_shift_to_exponent(biased), vec_fma(series, vec_mul(r, r), r)};
 }
 
-SG_INLINE vec vec_exp(vec x) {
+LONG_INLINE vec vec_exp(vec x) {
     const exp_parts parts = vec_exp_parts(x);
     return vec_fma(parts.fraction, parts.power, parts.power);
 }
 
-SG_INLINE vec vec_sigmoid(vec x) {
+LONG_INLINE vec vec_sigmoid(vec x) {
     const vec one = vec_set(1.0F);
     const vec exponent = vec_floor_exponent(vec_sub(vec_set(0.0F), vec_floor_exponent(x)));
     return vec_div(one, vec_add(one, vec_exp(exponent)));
@@ -46,7 +46,7 @@ SG_INLINE vec vec_sigmoid(vec x) {
 
 /* tanh(x) and its derivative, both to a few roundings of relative error: tanh near 0 comes from
  * expm1, and the derivative far from 0 does not come from 1 - tanh^2. */
-SG_INLINE vec vec_tanh(vec x, vec *derivative) {
+LONG_INLINE vec vec_tanh(vec x, vec *derivative) {
     const vec one = vec_set(1.0F);
     const vec exponent = vec_floor_exponent(vec_copy_sign(vec_add(x, x), vec_set(-1.0F)));
     const exp_parts parts = vec_exp_parts(exponent);

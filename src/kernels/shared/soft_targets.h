@@ -160,7 +160,7 @@ SG_INLINE vec by_gap(const pair *p, vec if_teacher_leads, vec otherwise) {
     return vec_if_greater(p->gap, vec_set(0.0F), if_teacher_leads, otherwise);
 }
 
-SG_INLINE pair pair_at(const sg_soft_piece *piece, int first, vec x) {
+LONG_INLINE pair pair_at(const sg_soft_piece *piece, int first, vec x) {
     const vec log_s = vec_sub(x, vec_set(piece->student.log_sum));
     pair p;
     vec log_t;
@@ -193,7 +193,7 @@ SG_INLINE vec difference(const pair *p) {
 }
 
 /* a log(a / b) - a + b, given r = log(a / b). Near r = 0 it is b times a series in r. */
-SG_INLINE vec excess(vec a, vec b, vec r) {
+LONG_INLINE vec excess(vec a, vec b, vec r) {
     static const float SERIES[] = {1.0F / 840, 1.0F / 144, 1.0F / 30, 1.0F / 8, 1.0F / 3, 1.0F / 2};
     vec series = vec_set(1.0F / 5760);
     SG_UNROLL
@@ -207,7 +207,7 @@ SG_INLINE vec excess(vec a, vec b, vec r) {
 }
 
 /* log1p(x) for x from -1/2 to 1/2, as 2 atanh(x / (2 + x)). */
-SG_INLINE vec small_log1p(vec x) {
+LONG_INLINE vec small_log1p(vec x) {
     const vec u = vec_div(x, vec_add(x, vec_set(2.0F)));
     const vec square = vec_mul(u, u);
     vec series = vec_set(2.0F / 15);
@@ -220,7 +220,7 @@ SG_INLINE vec small_log1p(vec x) {
 
 /* log1p(x) for x of 0 or more. 1 + x is divided by 2^step, 2^(step / 2), ... 2 where it is large.
  */
-SG_INLINE vec log1p_within(vec x, int step) {
+LONG_INLINE vec log1p_within(vec x, int step) {
     vec y = vec_add(x, vec_set(1.0F));
     vec halvings = vec_set(0.0F);
     for (; step > 0; step /= 2) {
@@ -249,7 +249,7 @@ typedef struct mixture {
     vec teacher; /* log(t / m) */
 } mixture;
 
-SG_INLINE mixture mixture_of(const sg_soft_piece *piece, const pair *p, int step) {
+LONG_INLINE mixture mixture_of(const sg_soft_piece *piece, const pair *p, int step) {
     const vec of_larger = by_gap(p, vec_set(piece->beta), vec_set(piece->rest));
     const vec of_smaller = by_gap(p, vec_set(piece->rest), vec_set(piece->beta));
     const vec share = vec_fma(of_smaller, p->ratio, of_larger); /* m over the larger probability */

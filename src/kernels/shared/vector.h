@@ -16,6 +16,8 @@ typedef struct vec {
 #if REG_LANES == 1
 /* For single floats, compilers make the best code from rolled loops and from whole copies. */
 #define EACH_PART for (ptrdiff_t i = 0; i < SG_LANES; i++)
+/* For a long function of vectors. A copy in every caller would take a minute to compile. */
+#define LONG_INLINE SG_OUT_OF_LINE
 
 SG_INLINE vec vec_load(const void *from) {
     vec result;
@@ -28,6 +30,7 @@ SG_INLINE void vec_store(void *to, vec value) {
 }
 #else
 #define EACH_PART SG_UNROLL for (ptrdiff_t i = 0; i < SG_LANES / REG_LANES; i++)
+#define LONG_INLINE SG_INLINE
 
 SG_INLINE vec vec_load(const void *from) {
     vec result;
