@@ -32,7 +32,7 @@
 extern "C" {
 #endif
 
-#define SG_VERSION "0.1.0"
+#define SG_VERSION "0.2.0"
 
 /* ---- Status ---------------------------------------------------------------------------------- */
 
@@ -51,7 +51,7 @@ typedef enum sg_status {
 /* A short description of the status. sg_context.message has the details. */
 SG_API const char *sg_status_string(sg_status status);
 
-/* The version of the library that is loaded, such as "0.1.0". */
+/* The version of the library that is loaded, such as "0.2.0". */
 SG_API const char *sg_version(void);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
