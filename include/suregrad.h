@@ -627,8 +627,9 @@ SG_API sg_status sg_lstm_forward(const sg_lstm *lstm, const sg_tensor *h, const 
                                  void *saved, int64_t saved_size, sg_context *context);
 
 /* Computes gradients from those of every step's h and c, each [T, B, H] or NULL for zeros, and from
- * what sg_lstm_forward saved for the same `lstm`, whose h0 and c0 must be unchanged too. It can be
- * repeated. Other state gives SG_ERROR_VALUE: see sg_context.check_values. */
+ * what sg_lstm_forward saved for the same `lstm`. It can be repeated. Other state gives
+ * SG_ERROR_VALUE: see sg_context.check_values. On the native backend, h0 and c0 may have been
+ * overwritten meanwhile. */
 SG_API sg_status sg_lstm_backward(const sg_lstm *lstm, const sg_tensor *h_gradient,
                                   const sg_tensor *c_gradient, const void *saved,
                                   int64_t saved_size, const sg_lstm_gradients *gradients,

@@ -147,7 +147,6 @@ static void other_values_are_refused_unless_that_is_turned_off(void **state) {
                    {LSTM, &call.lstm.kernel},
                    {LSTM, &call.lstm.recurrent_kernel},
                    {LSTM, &call.lstm.bias},
-                   {LSTM, &call.lstm.h0},
                    {LSTM, &call.lstm.update}};
     for (int index = 0; index < COUNT(changes); index++) {
         call = after_forward(changes[index].kind);
@@ -157,6 +156,31 @@ static void other_values_are_refused_unless_that_is_turned_off(void **state) {
         call.context.check_values = 0;
         assert_int_equal(backward(&call), SG_OK);
     }
+}
+
+static void the_next_initial_state_may_take_the_place_of_the_last(void **state) {
+    (void)state;
+    arguments call = after_forward(LSTM);
+    call.lstm.h0 = random_tensor(SG_FLOAT32, BATCH, UNITS, 1.0);
+    assert_refused(&call, "other values");
+
+    call = new_arguments(LSTM, SG_FLOAT32, SG_BACKEND_REFERENCE);
+    assert_int_equal(forward(&call), SG_OK);
+    nudge(&call.lstm.h0, 0, (int64_t)BATCH * UNITS);
+    assert_refused(&call, "other values");
+
+    call = after_forward(LSTM);
+    const sg_tensor upstream = random_sequence(SG_FLOAT32, UNITS);
+    sg_tensor found[2];
+    for (int pass = 0; pass < 2; pass++) {
+        found[pass] = new_tensor(SG_FLOAT32, UNITS, (int64_t)4 * UNITS);
+        call.lstm_gradients.recurrent_kernel = found[pass];
+        assert_int_equal(sg_lstm_backward(&call.lstm, &upstream, NULL, call.saved, call.saved_size,
+                                          &call.lstm_gradients, &call.context),
+                         SG_OK);
+        nudge(&call.lstm.h0, 0, (int64_t)BATCH * UNITS);
+    }
+    assert_memory_equal(found[0].data, found[1].data, (size_t)tensor_bytes(&found[0]));
 }
 
 static void every_live_token_counts_and_no_ignored_one(void **state) {
@@ -226,6 +250,7 @@ int main(void) {
     struct CMUnitTest tests[] = {
         cmocka_unit_test(other_options_are_refused),
         cmocka_unit_test(other_values_are_refused_unless_that_is_turned_off),
+        cmocka_unit_test(the_next_initial_state_may_take_the_place_of_the_last),
         cmocka_unit_test(every_live_token_counts_and_no_ignored_one),
         cmocka_unit_test(copies_of_the_state_and_of_the_tensors_will_do),
         cmocka_unit_test(no_byte_is_left_over_from_before),

@@ -3,12 +3,14 @@
 #include "ops/lstm/job.h"
 #include "runtime/fingerprint.h"
 
-static const int64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
+static const uint64_t MAGIC = 0x4D54534C4753; /* "SGLSTM" */
 
 /* Saved state starts with this, so that backward can tell that it belongs to the same layer. */
 typedef struct header {
-    int64_t words[7];
-    uint64_t values; /* a hash, or 0 without context.check_values */
+    int64_t words[5];
+    /* Hashes, or 0 without context.check_values: of h0 and c0, and of the other tensors. */
+    uint64_t initial_state, values;
+    uint64_t initial_addresses; /* of h0 and c0, or 0 too */
 } header;
 
 /* A tensor that belongs to the layer, and the shape that it must have. */
@@ -138,17 +140,26 @@ static sg_status check_saved(sg_lstm_job *job, const void *saved, int64_t size, 
 static header header_of(const sg_lstm_job *job) {
     const sg_lstm *lstm = &job->lstm;
     const sg_tensor *const tensors[] = {&lstm->input, &lstm->kernel, &lstm->recurrent_kernel,
-                                        &lstm->bias,  &lstm->h0,     &lstm->c0,
-                                        &lstm->update};
-    int64_t kinds = lstm->input.dtype; /* and a bit for each tensor that is present */
-    uint64_t values = 0;
+                                        &lstm->bias,  &lstm->update, &lstm->h0,
+                                        &lstm->c0};
+    header made = {.words = {0, job->time, job->batch, job->inputs, job->hidden}};
+    uint64_t kinds = sg_hash_word(MAGIC, (uint64_t)job->call->context.backend);
+    kinds = sg_hash_word(kinds, (uint64_t)lstm->input.dtype);
     for (size_t index = 0; index < sizeof tensors / sizeof *tensors; index++) {
-        kinds = 2 * kinds + sg_present(tensors[index]);
-        values = job->call->context.check_values ? sg_hash_tensor(values, tensors[index]) : 0;
+        const sg_tensor *tensor = tensors[index];
+        kinds = sg_hash_word(kinds, sg_present(tensor));
+        if (!job->call->context.check_values || !sg_present(tensor)) {
+            continue;
+        }
+        if (tensor == &lstm->h0 || tensor == &lstm->c0) {
+            made.initial_state = sg_hash_tensor(made.initial_state, tensor);
+            made.initial_addresses = sg_hash_word(made.initial_addresses, (uintptr_t)tensor->data);
+        } else {
+            made.values = sg_hash_tensor(made.values, tensor);
+        }
     }
-    const int64_t backend = job->call->context.backend;
-    return (header){{MAGIC, backend, job->time, job->batch, job->inputs, job->hidden, kinds},
-                    values};
+    made.words[0] = (int64_t)kinds;
+    return made;
 }
 
 static bool is_native(const sg_lstm_job *job) {
@@ -193,6 +204,11 @@ static sg_status backward(sg_lstm_job *job, const void *saved, int64_t saved_siz
                            "with these shapes and optional tensors. Run sg_lstm_forward again.");
         }
         SG_TRY(sg_check_fingerprint(call, found.values, expected.values));
+        /* A program may already have put the next window's state in these buffers. The native
+         * backend has saved the old one, but the reference reads them again. */
+        if (!is_native(job) || found.initial_addresses != expected.initial_addresses) {
+            SG_TRY(sg_check_fingerprint(call, found.initial_state, expected.initial_state));
+        }
     }
     return is_native(job) ? sg_lstm_native_backward(job) : sg_lstm_reference(job, true);
 }
