@@ -7,6 +7,7 @@ WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 test-python test-sweeps test-pocl test-oldest: export OMP_WAIT_POLICY = passive
 # To save time, the losses' other tests leave out the audit of each new kind of call.
 test-sweeps: export SUREGRAD_TEST_AUDITS = 1
+test-all test-sweeps: export SUREGRAD_TEST_EXAMPLES ?= 60
 
 MAKEFLAGS += --no-print-directory
 BIN := $(abspath $(VENV))/bin

@@ -13,7 +13,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("SUREGRAD_TEST_EXAMPLES", "60")),
+    max_examples=int(os.environ.get("SUREGRAD_TEST_EXAMPLES", "25")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -38,8 +38,14 @@ def _use(runner, monkeypatch):
 
 
 def _params(runners):
-    """Each kernel set but the best is a sweep, as the C tests hold them all to the reference."""
-    return [pytest.param(x, marks=[pytest.mark.sweep] * (x in NATIVE_RUNNERS[1:])) for x in runners]
+    """Each kernel set but the best is a sweep, as the C tests hold them all to the reference.
+
+    So is the imitation of a GPU, which `make test` leaves to the tests that take `accelerator`.
+    """
+    return [
+        pytest.param(x, marks=[pytest.mark.sweep] * (x in NATIVE_RUNNERS[1:] or x.imitated))
+        for x in runners
+    ]
 
 
 @pytest.fixture(params=_params(ALL_RUNNERS), ids=str)
@@ -56,13 +62,15 @@ def fast_runner(request, monkeypatch):
     return _use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=MAIN_RUNNERS, ids=str)
+@pytest.fixture(params=_params(MAIN_RUNNERS), ids=str)
 def main_runner(request, monkeypatch):
     """One of each backend. The C tests hold every kernel set to the reference."""
     return _use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[each for each in MAIN_RUNNERS if each.backend != "reference"], ids=str)
+@pytest.fixture(
+    params=_params(each for each in MAIN_RUNNERS if each.backend != "reference"), ids=str
+)
 def fast_main_runner(request, monkeypatch):
     return _use(request.param, monkeypatch)
 

@@ -273,7 +273,7 @@ def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak resident size is read from /proc")
-@pytest.mark.parametrize("backend", ["native", "portable"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("portable", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize(
     "workload",
     [

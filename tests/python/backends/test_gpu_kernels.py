@@ -28,7 +28,9 @@ extern "C" __device__ float expf(float), expm1f(float), floorf(float), log1pf(fl
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="this torch comes without NVRTC")
-@pytest.mark.parametrize("card", [70, 75, 80, 86, 89, 90, 100])
+@pytest.mark.parametrize(
+    "card", [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (70, 75, 80, 86, 89, 100))]
+)
 def test_nvrtc_compiles_them_without_spills(card):
     toolkit = tuple(map(int, torch.version.cuda.split(".")))
     if (card < 75 and toolkit >= (13, 0)) or (card >= 100 and toolkit < (12, 8)):

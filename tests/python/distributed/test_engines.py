@@ -257,7 +257,11 @@ def under_fsdp1(original, thorough):
 
 
 @THOROUGH
-@pytest.mark.parametrize("original", [False, True], ids=["flat", "use_orig_params"])
+@pytest.mark.parametrize(
+    "original",
+    [pytest.param(False, marks=pytest.mark.sweep), True],
+    ids=["flat", "use_orig_params"],
+)
 def test_fsdp1(original, thorough):
     on_ranks(2, under_fsdp1, original, thorough, seconds=240)
 
