@@ -54,10 +54,18 @@ def test_ctrl_c_ends_a_long_call(backend):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for delay in (0.2, 0.33, 0.41):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            # If the first is lost, the second makes this a failure and not a wait of hours.
+            first, second = (
+                threading.Timer(x, os.kill, (os.getpid(), signal.SIGINT)) for x in (delay, 10)
+            )
+            first.start()
+            second.start()
             start = time.monotonic()
-            with pytest.raises(KeyboardInterrupt):
-                suregrad.linear_cross_entropy(input, weight, target, backend=backend)
+            try:
+                with pytest.raises(KeyboardInterrupt):
+                    suregrad.linear_cross_entropy(input, weight, target, backend=backend)
+            finally:
+                second.cancel()
             assert time.monotonic() - start < delay + 1
     finally:
         signal.signal(signal.SIGINT, previous)
