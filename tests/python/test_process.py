@@ -1,5 +1,6 @@
 """Living in a user's process: imports, signals, threads, forks and memory."""
 
+import _thread
 import concurrent.futures
 import gc
 import inspect
@@ -11,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 
 import pytest
 import torch
@@ -18,8 +20,8 @@ import torch
 import features
 import suregrad
 from support import Runner, check_loss, random_problem, run_python
-from suregrad._core import memory
-from suregrad.backends import first_use
+from suregrad._core import memory, torch_private
+from suregrad.backends import audit, first_use
 from suregrad.bench import contenders, measure
 from suregrad.bench.workloads import Workload, make_batch
 
@@ -52,6 +54,8 @@ def test_ctrl_c_ends_a_long_call(backend):
     small = random_problem(10, 4, 10)
     expected = suregrad.linear_cross_entropy(*small, backend=backend)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Python discards a Ctrl-C that meets a finalizer, and other tests' garbage has plenty of those.
+    gc.disable()
     try:
         for delay in (0.2, 0.33, 0.41):
             # If the first is lost, the second makes this a failure and not a wait of hours.
@@ -68,8 +72,26 @@ def test_ctrl_c_ends_a_long_call(backend):
                 second.cancel()
             assert time.monotonic() - start < delay + 1
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, previous)
     assert torch.equal(suregrad.linear_cross_entropy(*small, backend=backend), expected)
+
+
+@pytest.mark.parametrize("buffers", [1, 3])  # of which the pool holds one
+def test_ctrl_c_is_not_lost_while_large_buffers_are_dropped(buffers):
+    cpu = torch.device("cpu")
+    held = [memory.scratch(memory.LARGE_BYTES, torch.uint8, cpu) for _ in range(buffers)]
+    # No bytecode runs between the two, as when autograd drops a gradient that it has just added.
+    signal_then_drop = zip(
+        map(_thread.interrupt_main, [signal.SIGINT]), map(list.clear, [held]), strict=True
+    )
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(signal_then_drop)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not held
 
 
 def timed(call):
@@ -198,6 +220,30 @@ def test_the_call_after_ctrl_c_at_any_moment_is_right(make, first_call):
         assert all(map(torch.equal, feature.outcome(), expected)), moment
         moment += 1 + (moment if first_call else moment // 10)
     assert moment > 50
+
+
+def test_ctrl_c_at_the_end_of_a_with_block_in_an_audit_leaves_torch_as_it_was():
+    problem = random_problem(10, 4, 10)
+    suregrad.linear_cross_entropy(*problem, backend="portable")
+    for moment in range(12):
+        count, previous = itertools.count(), sys.getprofile()
+
+        def on_event(frame, event, _, count=count, moment=moment):
+            if event == "call" and frame.f_code.co_name == "__exit__":
+                callers = (x.f_code.co_name for x, _ in traceback.walk_stack(frame))
+                if "__torch_dispatch__" in callers and next(count) == moment:
+                    raise KeyboardInterrupt
+
+        audit.forget()
+        sys.setprofile(on_event)
+        try:
+            with pytest.raises(KeyboardInterrupt) as caught:
+                suregrad.linear_cross_entropy(*problem, backend="portable")
+        finally:
+            sys.setprofile(previous)
+        traceback.clear_frames(caught.tb)  # which closes what was left open
+        assert torch.is_grad_enabled()
+        assert not torch_private.running_modes()
 
 
 def test_calls_from_several_threads(fast_runner):

@@ -6,13 +6,16 @@ call, one buffer of each kind. They are marked as free meanwhile, and the operat
 them back whenever it needs the memory.
 """
 
-import collections
 import contextlib
+import functools
+import heapq
+import itertools
 import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,9 +34,11 @@ class _Pages(mmap.mmap):
 
     stale = 0  # what earlier buffers may have written
     written = 0  # what the present one may
+    can_be_marked = False  # as free, which old kernels and locked memory refuse
 
 
-_pages_at: weakref.WeakValueDictionary[int, _Pages] = weakref.WeakValueDictionary()
+# By address: the pages in use, and the weak reference that tells when their buffer is dropped.
+_lent: dict[int, tuple[_Pages, Any]] = {}
 
 
 def _map(size: int) -> _Pages:
@@ -47,36 +52,50 @@ def _map(size: int) -> _Pages:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
+    if _MARK_FREE is not None:
+        with contextlib.suppress(OSError):
+            pages.madvise(_MARK_FREE)
+            pages.can_be_marked = True
     return pages
 
 
 class _Pool:
-    """It needs no lock, which a finalizer could not safely take: a deque's methods are atomic."""
+    """It needs no lock, which a finalizer could not safely take: a heap's functions are atomic."""
 
     def __init__(self) -> None:
-        self.spare: collections.deque[_Pages] = collections.deque(maxlen=1)
+        # A heap of one (size, time of release, pages), so the largest and latest pages stay.
+        self._spare: list[tuple[int, int, _Pages | None]] = [(0, 0, None)]
+        self._clock = itertools.count()
 
     def take(self, length: int, dtype: torch.dtype) -> Tensor:
         size = length * dtype.itemsize
         pages = self._reuse(size) or _map(size)
         owner = np.frombuffer(pages, dtype=np.uint8, count=size)
         pages.stale, pages.written = max(pages.stale, pages.written), size
-        _pages_at[owner.ctypes.data] = pages
-        weakref.finalize(owner, self._hold, pages).atexit = False
+        address = owner.ctypes.data
+        _lent[address] = pages, weakref.ref(owner, self._finalizer(pages, address))
         return torch.frombuffer(owner, dtype=dtype)
 
-    def _reuse(self, size: int) -> _Pages | None:
-        try:
-            pages = self.spare.pop()
-        except IndexError:
-            return None
-        return pages if len(pages) >= size else None
+    def pop_spare(self) -> _Pages | None:
+        return heapq.heapreplace(self._spare, (0, 0, None))[2]
 
-    def _hold(self, pages: _Pages) -> None:
-        if _MARK_FREE is not None and all(len(other) <= len(pages) for other in tuple(self.spare)):
-            with contextlib.suppress(OSError):
-                pages.madvise(_MARK_FREE)
-                self.spare.append(pages)
+    def _reuse(self, size: int) -> _Pages | None:
+        pages = self.pop_spare()
+        return pages if pages is not None and len(pages) >= size else None
+
+    def _finalizer(self, pages: _Pages, address: int) -> Callable[[Any], Any]:
+        """It is made of built-in functions alone, and `map` puts off each call until it runs.
+
+        A Python function would receive a pending Ctrl-C, and what a finalizer raises is discarded.
+        """
+        steps: list[Iterator[Any]] = [map(_lent.pop, [address], [None])]
+        if _MARK_FREE is not None and pages.can_be_marked:
+            entry = zip([len(pages)], self._clock, [pages], strict=False)
+            steps += [
+                map(pages.madvise, [_MARK_FREE]),
+                map(heapq.heappushpop, [self._spare], entry),
+            ]
+        return functools.partial(next, zip(*steps, strict=False))
 
 
 _scratch, _gradients, _saved = _Pool(), _Pool(), _Pool()
@@ -84,7 +103,7 @@ _scratch, _gradients, _saved = _Pool(), _Pool(), _Pool()
 
 def release_spares() -> None:
     for pool in (_scratch, _gradients, _saved):
-        pool.spare.clear()
+        pool.pop_spare()
 
 
 def saved_state(length: int, dtype: torch.dtype) -> Tensor:
@@ -124,7 +143,7 @@ def clear_unused(buffer: Tensor, unused: int) -> None:
 
     Only what earlier buffers left there is touched, so a loop of like calls pays nothing.
     """
-    pages = _pages_at.get(buffer.data_ptr())
+    pages, _ = _lent.get(buffer.data_ptr(), (None, None))
     if pages is not None:
         used, end = buffer.nbytes - unused, min(pages.stale, buffer.nbytes)
         np.frombuffer(pages, dtype=np.uint8)[used:end] = 0

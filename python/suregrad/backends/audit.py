@@ -101,13 +101,6 @@ class _Audit(torch_private.QuietMode):
         self._checks: Counter[Hashable] = Counter()
         self._line: Hashable = None  # of the losses' code, while its operation is taken apart
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.switch_on()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.switch_off()
-
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -140,12 +133,9 @@ class _Audit(torch_private.QuietMode):
         tensors = [x for x in torch_private.leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not all(map(_is_readable, tensors)):
             return operation(*args, **kwargs)
-        with torch_private.unobserved():
-            finish = self._judge.watch(operation, args, kwargs)
+        finish = torch_private.call_unobserved(self._judge.watch, operation, args, kwargs)
         result = operation(*args, **kwargs)
-        with torch_private.unobserved():
-            fault = finish(result)
-        if fault:
+        if fault := torch_private.call_unobserved(finish, result):
             forget()  # what has passed may use this operation too, on values that hid the fault
             raise _refusal(operation, tensors, self._device, fault)
         return result

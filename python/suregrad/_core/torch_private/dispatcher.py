@@ -79,6 +79,21 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def call_unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """As a call within `unobserved`, but safe from Ctrl-C.
+
+    That can leave the generator of `unobserved` open, to restore a stale grad mode much later.
+    """
+    had_grad = torch.is_grad_enabled()
+    modes = _disable_current_modes() if has_modes() else contextlib.nullcontext()
+    try:
+        torch._C._set_grad_enabled(False)
+        with torch._C.DisableTorchFunction(), modes, autocast_off():
+            return function(*args)
+    finally:
+        torch._C._set_grad_enabled(had_grad)
+
+
 def has_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

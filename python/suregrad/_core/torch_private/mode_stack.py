@@ -1,5 +1,6 @@
 """Dispatch modes that are put on torch's stack directly, and that never import the compiler."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +18,13 @@ class QuietMode(DispatchMode):
     def switch_on(self) -> None:
         torch._C._push_on_torch_dispatch_stack(self)
 
-    def switch_off(self) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """It calls torch directly, as a Ctrl-C can strike wherever a Python function starts."""
+        try:
+            torch._C._push_on_torch_dispatch_stack(self)
+            return function(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def running_modes() -> list[Any]:
