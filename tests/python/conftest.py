@@ -25,6 +25,8 @@ def seeded():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+    # Torch 2.4's compiler links with -ffast-math, and loading such code flushes subnormals to zero.
+    torch.set_flush_denormal(False)
 
 
 def _use(runner, monkeypatch):
