@@ -173,6 +173,8 @@ def time_steps(trainer: Any, model: Any) -> list[float]:
 
     trainer.compute_loss = timed
     trainer.train()
+    if not suregrad.fusion_report(model).calls:
+        raise RuntimeError("The trainer went round the fused head, so there is nothing to compare.")
     return ratios
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import trl
 from torch.distributed import get_rank
+from torch.nn import functional as F
 from trl.trainer import utils
 
 import post_training
@@ -176,6 +177,32 @@ def test_every_output_of_the_chunked_function(support, score):
                 torch.autograd.grad(x, operands, upstream, retain_graph=True) for x in (mine, right)
             ]
             assert_same_gradients(*found)
+
+
+def test_the_padding_of_a_head_is_not_scored():
+    hidden, weight, targets = random_problem(30, 16, 400)
+    bias, targets = torch.randn(400, requires_grad=True), targets % 333
+    teacher = torch.randn(1, 30, 8), torch.randn(400, 8), torch.randn(400)
+    log_probs = functions.log_probs(
+        Settings(), hidden, weight, bias, targets, 1.0, 128, vocab_size=333
+    )[0]
+    divergence = functions.divergence_loss(
+        Settings(),
+        *(hidden[None], teacher[0], weight, teacher[1], torch.ones(1, 30), 0.0, None),
+        *(bias, teacher[2]),
+        vocab_size=333,
+    )[0]
+    s, t = (
+        F.linear(*(x.double() for x in each))[..., :333].log_softmax(-1).view(30, -1)
+        for each in ((hidden, weight, bias), teacher)
+    )
+    exact = s[range(30), targets], F.kl_div(s, t, reduction="batchmean", log_target=True)
+    for mine, right in zip((log_probs, divergence), exact, strict=True):
+        assert_close(mine, right, 2e-5)
+        operands = hidden, weight, bias
+        assert_same_gradients(
+            *(torch.autograd.grad(x.sum(), operands, retain_graph=True) for x in (mine, right))
+        )
 
 
 def _sharded_steps(folder):

@@ -29,13 +29,19 @@ class _PerToken(NamedTuple):
     score_log_probs: Tensor | None
 
 
-def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def _scored_rows(weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> Any:
+    """A head may be padded beyond its vocabulary."""
+    head = [whole(weight), whole(bias)]
+    return [x if x is None or vocab_size is None else x[:vocab_size] for x in head]
+
+
+def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> Any:
     """The operands, and the autocast under which they are multiplied in TRL's dtype.
 
     That is autocast's, or else the hidden states'. ZeRO-3 empties a parameter when its gathering
     ends, but a view of it keeps the gathered values for backward.
     """
-    weights = [x if x is None else whole(x).view(x.shape) for x in (weight, bias)]
+    weights = [x if x is None else x.view(x.shape) for x in _scored_rows(weight, bias, vocab_size)]
     rounding: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if argument_checks.active_autocast(hidden.device.type) is None and weight.dtype != hidden.dtype:
         if hidden.element_size() == 2:
@@ -101,6 +107,7 @@ def log_probs(
     outputs: Sequence[str] = OPTIONAL_OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """In the place of `ChunkedLogProbFunction`, which applies the temperature last."""
     rule = "a finite number above 0"
@@ -111,7 +118,7 @@ def log_probs(
         "memory_budget": settings.memory_budget,
         "backend": settings.backend,
     }
-    linear, rounding = _linear(hidden, weight, bias)
+    linear, rounding = _linear(hidden, weight, bias, vocab_size)
     with rounding:
         if support_ids is None and score_ids is None and "log_sum_sq_probs" not in outputs:
             found = _with_one_label(linear, targets, outputs, options)
@@ -137,11 +144,14 @@ def divergence_loss(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """In the place of `_chunked_divergence_loss`: the loss, the entropies' sum and their count."""
-    student, rounding = _linear(student_hidden_states, student_lm_head_weight, student_lm_head_bias)
+    student, rounding = _linear(
+        student_hidden_states, student_lm_head_weight, student_lm_head_bias, vocab_size
+    )
     with torch.no_grad():
-        teacher: Any = [whole(teacher_lm_head_weight), whole(teacher_lm_head_bias)]
+        teacher = _scored_rows(teacher_lm_head_weight, teacher_lm_head_bias, vocab_size)
         if argument_checks.active_autocast(teacher_hidden_states.device.type) is None:
             teacher = [x if x is None else x.to(teacher_hidden_states.dtype) for x in teacher]
         teacher = teacher_hidden_states, *teacher

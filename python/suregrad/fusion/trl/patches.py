@@ -24,7 +24,8 @@ from suregrad.fusion.record import Fusion
 from suregrad.fusion.trl import functions
 from suregrad.losses import usage
 
-_KNOWN_VERSION = "1.20"
+_KNOWN_VERSION = "1.21"
+_ADDED_AFTER_1_20 = [("vocab_size", None)]
 _patches = contextlib.ExitStack()
 atexit.register(_patches.close)  # later, the modules that it restores are half gone
 # A reference model's head, and the head of the model that a trainer has made it for.
@@ -59,7 +60,9 @@ def _takes_the_same(theirs: Any, ours: Callable[..., Any], skipped: int) -> bool
         parameters = list(inspect.signature(function).parameters.values())
         return [(each.name, each.default) for each in parameters[start:]]
 
-    return callable(theirs) and listed(theirs, skipped) == listed(ours, 1)
+    if not callable(theirs):
+        return False
+    return listed(ours, 1) in (listed(theirs, skipped), listed(theirs, skipped) + _ADDED_AFTER_1_20)
 
 
 def _warn_of(module: ModuleType, trainers: str) -> None:
