@@ -1,5 +1,6 @@
 """Trouble that starts after some healthy steps."""
 
+import gc
 import warnings
 
 import pytest
@@ -151,6 +152,23 @@ def test_close_removes_the_hooks(setup):
 def test_bad_options(setup, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         suregrad.Monitor(setup.model, setup.optimizer, **options)
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_one_batch_is_suspect_only_while_a_loader_has_more(setup, dropped):
+    loader = torch.utils.data.DataLoader(range(4))
+    loader.cycle = loader
+    gc.disable()
+    try:
+        if dropped:
+            del loader
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with suregrad.Monitor(setup.model, setup.optimizer):
+                train(setup, 5)
+    finally:
+        gc.enable()
+    assert ["very same batch" in str(x.message) for x in caught] == [True] * (not dropped)
 
 
 def test_a_learning_rate_that_stays_at_zero_gives_one_warning(setup):

@@ -8,6 +8,7 @@ Excuses:   `diagnose`, which repeats its batch by design; one tensor that is all
 """
 
 import contextlib
+import gc
 import zlib
 from typing import Any
 
@@ -53,6 +54,14 @@ def _has_several_batches(loader: DataLoader[Any]) -> bool:
     with contextlib.suppress(TypeError, AttributeError):
         return len(loader) > 1
     return False
+
+
+def _some_loader_has_more() -> bool:
+    """One that only waits for the garbage collector does not count."""
+    if not any(map(_has_several_batches, live_instances(DataLoader))):
+        return False
+    gc.collect()
+    return any(map(_has_several_batches, live_instances(DataLoader)))
 
 
 def _data_parallel_ranks(model: nn.Module) -> list[int]:
@@ -113,7 +122,7 @@ class RepeatedBatch(Check):
             return None
         batch = [x for call in self._first for x in call.arguments]
         has_more = self._is_made_anew or _is_part_of_more(batch)
-        if not (has_more or any(map(_has_several_batches, live_instances(DataLoader)))):
+        if not (has_more or _some_loader_has_more()):
             return None
         return (
             f"The model was given the very same batch in each of {len(self._checksums) - 1} steps."
