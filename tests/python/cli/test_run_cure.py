@@ -1,6 +1,7 @@
 """`suregrad run --cure`, and the cures that `suregrad run` tries, on an unchanged script."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch
 
 import faulty_kernels
 import small_training
+from support import needs_python_devices
 from suregrad.cli import main
 from suregrad.doctor import detours
 
@@ -156,3 +158,28 @@ def test_the_real_command_cures_and_ends_cleanly(tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("suregrad found no error. It verified 100% of the operations.")
     assert json.loads(losses.read_text()) == healthy_curve()
+
+
+ON_A_FAULTY_DEVICE = """
+import torch
+from imitated_device import DEVICE
+
+model = torch.nn.Linear(4, 5).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    x, y = torch.randn(6, 4).to(DEVICE), torch.randint(5, (6,)).to(DEVICE)
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(x), y, reduction="none").mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.sweep
+@needs_python_devices
+def test_on_a_faulty_device_it_tries_the_cpu(tmp_path):
+    (tmp_path / "train.py").write_text(ON_A_FAULTY_DEVICE)
+    command = [sys.executable, "-m", "suregrad", "run", "--json", tmp_path / "train.py"]
+    environment = {**os.environ, "PYTHONPATH": str(Path(small_training.__file__).parent)}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 1, result.stderr
+    assert json.loads(result.stdout)["findings"][0]["cures"] == {"the CPU": "cures it"}
