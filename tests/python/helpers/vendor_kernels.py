@@ -252,11 +252,13 @@ def _network(given, input, hx, cx, *weights):
     arguments = hx if cx is None else [hx, cx], weights, *options, given["bidirectional"]
     if given.get("batch_sizes"):
         return function(input, torch.tensor(given["batch_sizes"]), *arguments)
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    # Once torch's own test utilities are imported, torch.backends refuses to have its flags set.
+    before = torch.backends.mkldnn.enabled
+    torch._C._set_mkldnn_enabled(False)
     try:
         return function(input, *arguments, given["batch_first"])
     finally:
-        torch.backends.mkldnn.enabled = before
+        torch._C._set_mkldnn_enabled(before)
 
 
 def _network_gradients(given, inputs, upstream):
