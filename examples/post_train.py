@@ -1,7 +1,7 @@
 """DPO, GRPO or distillation through TRL's own trainers, after one call of `suregrad.fuse`.
 
-Run: python examples/post_train.py {dpo,grpo,distill}. It needs trl 1.20+ and peft. The prompts are
-generated from templates, and the aim is to make a small chat model answer briefly.
+Run: python examples/post_train.py {dpo,grpo,distill}. It needs trl 1.20 or 1.21, and peft. The
+prompts are generated from templates, and the aim is to make a small chat model answer briefly.
 """
 
 import argparse
