@@ -132,7 +132,9 @@ def _run_lstm(console: Console, settings: Settings) -> list[lstm.Result]:
             f"{1e3 * each.torch_seconds:8.2f} ms {each.speedup:6.2f}x {each.gflops:5.0f} GFLOP/s, "
             f"error {each.error:.0e}{'' if each.accurate else ' OUT OF BOUNDS'}"
         )
-    console.print(f" geometric mean {statistics.geometric_mean(x.speedup for x in results):.2f}x")
+    for dtype in dict.fromkeys(x.dtype for x in results):
+        mean = statistics.geometric_mean(x.speedup for x in results if x.dtype == dtype)
+        console.print(f" geometric mean in {dtype} {mean:.2f}x")
     return results
 
 

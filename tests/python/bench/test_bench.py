@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from suregrad.bench import contenders, measure, step
+from suregrad.bench import contenders, lstm, measure, step
 from suregrad.cli import main
 
 TINY = ["bench", "--tokens", "40", "--hidden", "16", "--vocab", "300", "--repeats", "1"]
@@ -174,3 +174,22 @@ def test_a_time_waits_for_the_card_that_was_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: waits.append(device))
     measure.seconds(lambda: None, torch.device("cuda:1"))
     assert waits == [torch.device("cuda:1")] * 2
+
+
+def test_the_lstm_has_a_mean_for_each_dtype(capsys, monkeypatch):
+    """Where torch is very slow in bfloat16, one mean would hide a float32 that is behind."""
+    speedups = {"float32": (0.5, 2), "bfloat16": (10, 40)}
+    results = [
+        lstm.Result((2, 1, 4, 4), dtype, 1, each, 0) for dtype, x in speedups.items() for each in x
+    ]
+    monkeypatch.setattr(lstm, "run", lambda *settings: results)
+    assert main(["bench", "lstm"]) == 0
+    means = re.findall(r"geometric mean in (\w+) (\S+)", capsys.readouterr().out)
+    assert means == [("float32", "1.00x"), ("bfloat16", "20.00x")]
+
+
+def test_the_lstm_is_checked_against_float64(monkeypatch):
+    monkeypatch.setattr(lstm, "SHAPES", [(3, 2, 8, 16)])
+    monkeypatch.setattr(lstm, "_LEAST_SECONDS", 0)
+    single, half = lstm.run(1, torch.device("cpu"), "native")
+    assert 0 < single.error < 2e-5 < half.error < 2e-2
