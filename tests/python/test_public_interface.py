@@ -73,7 +73,7 @@ def usage_of(*command):
 def command_lines():
     for command in ("", "run", "selftest", "inspect", "bench", "info"):
         usage = usage_of(*command.split()).partition("\n\n")[0]
-        for flag in sorted(re.findall(r"--[\w-]+", usage)):
+        for flag in sorted(re.findall(r"(?<![\w-])(?!-h\b)--?\w[\w-]*", usage)):
             yield " ".join(["suregrad", *command.split(), flag])
 
 
