@@ -2,7 +2,6 @@
 
 import _thread
 import concurrent.futures
-import gc
 import inspect
 import itertools
 import multiprocessing
@@ -19,7 +18,14 @@ import torch
 
 import features
 import suregrad
-from support import Runner, check_loss, random_problem, run_python
+from support import (
+    Runner,
+    assert_close,
+    check_loss,
+    no_garbage_collection,
+    random_problem,
+    run_python,
+)
 from suregrad._core import memory, torch_private
 from suregrad.backends import audit, first_use
 from suregrad.bench import contenders, measure
@@ -47,6 +53,8 @@ def test_importing_and_calling_load_nothing_heavy():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot send Ctrl-C to one process")
 @pytest.mark.parametrize("backend", ["native", "reference", "portable"])
+# Python discards a Ctrl-C that meets a finalizer, and other tests' garbage has plenty of those.
+@no_garbage_collection()
 def test_ctrl_c_ends_a_long_call(backend):
     # Hours of work, from one row of weights.
     input, weight = torch.randn(20_000, 512), torch.randn(1, 512).expand(2**24, 512)
@@ -54,8 +62,6 @@ def test_ctrl_c_ends_a_long_call(backend):
     small = random_problem(10, 4, 10)
     expected = suregrad.linear_cross_entropy(*small, backend=backend)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Python discards a Ctrl-C that meets a finalizer, and other tests' garbage has plenty of those.
-    gc.disable()
     try:
         for delay in (0.2, 0.33, 0.41):
             # If the first is lost, the second makes this a failure and not a wait of hours.
@@ -72,7 +78,6 @@ def test_ctrl_c_ends_a_long_call(backend):
                 second.cancel()
             assert time.monotonic() - start < delay + 1
     finally:
-        gc.enable()
         signal.signal(signal.SIGINT, previous)
     assert torch.equal(suregrad.linear_cross_entropy(*small, backend=backend), expected)
 
@@ -96,12 +101,9 @@ def test_ctrl_c_is_not_lost_while_large_buffers_are_dropped(buffers):
 
 def timed(call):
     """Its result, and its seconds of user time, which a busy machine does not lengthen."""
-    gc.disable()
-    try:
+    with no_garbage_collection():
         start = os.times().user
         return call(), os.times().user - start
-    finally:
-        gc.enable()
 
 
 def seconds_until_interrupted(call, delay=0.02):
@@ -316,6 +318,18 @@ def test_a_large_gradient_outlives_later_calls(transposed):
         check_loss(Runner("native"), input, weight, target.flip(0))
     assert torch.equal(gradient, copy)
     assert torch.equal(pickle.loads(pickle.dumps(gradient.share_memory_())), copy)
+
+
+def test_a_tied_embedding_adds_its_gradient_to_the_heads_in_place():
+    _, weight, target = random_problem(8, 128, memory.LARGE_BYTES // (4 * 128))
+    loss = suregrad.linear_cross_entropy(weight[target.flip(0)], weight, target)
+    addresses = []
+    loss.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[1].data_ptr()))
+    loss.backward()
+    assert addresses == [weight.grad.data_ptr()]
+    exact = weight.detach().double().requires_grad_()
+    torch.nn.functional.cross_entropy(exact[target.flip(0)] @ exact.t(), target).backward()
+    assert_close(weight.grad, exact.grad, 2e-5, "weight")
 
 
 def test_losses_that_wait_for_backward_keep_their_own_logits(fast_runner):

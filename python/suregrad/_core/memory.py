@@ -155,8 +155,9 @@ def gradient_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not tensor.is_cpu or _MARK_FREE is None or tensor.numel() * dtype.itemsize < LARGE_BYTES:
         return torch.empty_like(tensor, dtype=dtype)
     strides = torch.empty_like(tensor, device="meta").stride()
-    pages = _gradients.take(tensor.numel(), dtype).untyped_storage()
-    return tensor.new_empty(0, dtype=dtype).set_(pages, 0, tensor.shape, strides)
+    # Autograd adds a tied embedding's gradient in place only if nothing else holds the storage.
+    # A view would hold it, and so would the object that `untyped_storage()` makes.
+    return _gradients.take(tensor.numel(), dtype).as_strided_(tensor.shape, strides)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

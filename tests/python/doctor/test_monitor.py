@@ -1,6 +1,5 @@
 """Trouble that starts after some healthy steps."""
 
-import gc
 import warnings
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 
 import suregrad
 from setups import Apply, Setup, adamw, classifier, mlp, zero_nll_backward
+from support import no_garbage_collection
 
 
 def train(setup, steps):
@@ -158,16 +158,13 @@ def test_bad_options(setup, options):
 def test_one_batch_is_suspect_only_while_a_loader_has_more(setup, dropped):
     loader = torch.utils.data.DataLoader(range(4))
     loader.cycle = loader
-    gc.disable()
-    try:
+    with no_garbage_collection():
         if dropped:
             del loader
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with suregrad.Monitor(setup.model, setup.optimizer):
                 train(setup, 5)
-    finally:
-        gc.enable()
     assert ["very same batch" in str(x.message) for x in caught] == [True] * (not dropped)
 
 

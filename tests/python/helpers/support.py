@@ -1,6 +1,7 @@
 """Runs a loss on a backend and compares it, value and gradients, with the oracle."""
 
 import contextlib
+import gc
 import os
 import re
 import subprocess
@@ -97,6 +98,15 @@ def run(*command, **keywords):
     result = subprocess.run([*map(str, command)], capture_output=True, text=True, **keywords)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+@contextlib.contextmanager
+def no_garbage_collection():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def run_python(*arguments, **keywords):

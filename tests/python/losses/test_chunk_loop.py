@@ -1,7 +1,5 @@
 """The loop that computes a function of the tokens a chunk at a time."""
 
-import gc
-
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -10,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fusing import assert_same_gradients
-from support import assert_close, in_float64
+from support import assert_close, in_float64, no_garbage_collection
 from suregrad.losses import chunk_loop
 from suregrad.losses.chunk_reads import DirectChunk
 
@@ -199,14 +197,11 @@ def test_backward_frees_the_inputs_without_the_garbage_collector(summed):
     tensors = operands()
     tensors[0] = tensors[0] + 1
     hidden = StorageWeakRef(tensors[0].untyped_storage())
-    gc.disable()
-    try:
+    with no_garbage_collection():
         loss = in_chunks(tensors, summed)[0].sum()
         del tensors
         loss.backward()
         assert hidden.expired()
-    finally:
-        gc.enable()
     with pytest.raises(RuntimeError, match="retain_graph"):
         loss.backward()
 
