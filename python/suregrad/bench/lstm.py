@@ -70,7 +70,11 @@ def _measure(shape: Any, dtype: str, repeats: int, device: torch.device, backend
     pairs = zip(contenders[0](), [*exact[:2], *converter.parameters()], strict=True)
     errors = [measure.relative_error(mine.cpu(), right.detach()) for mine, right in pairs]
 
-    first = measure.seconds(contenders[1], device)
+    try:
+        first = measure.seconds(contenders[1], device)
+    except RuntimeError:  # torch 2.4 calls oneDNN even where that has no bfloat16
+        contenders[1] = torch.backends.mkldnn.flags(enabled=False)(contenders[1])
+        first = measure.seconds(contenders[1], device)
     timed = contenders[:1] if first > measure.SLOW_SECONDS else contenders
     rounds: list[list[float]] = []
     while len(rounds) < repeats or sum(map(sum, rounds)) < _LEAST_SECONDS:
