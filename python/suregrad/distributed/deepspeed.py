@@ -23,12 +23,16 @@ def is_partitioned(weight: Tensor) -> bool:
     return hasattr(weight, "ds_id")
 
 
+def has_replaced_linear() -> bool:
+    return getattr(F.linear, "__module__", "") == "deepspeed.runtime.zero.linear"
+
+
 def torchs_linear() -> contextlib.AbstractContextManager[Any]:
     """ZeRO-3 replaces F.linear by a custom Function, which hides the call. This puts torch's back.
 
     ZeRO-3 is right with either. Its own only lets go of the gathered weight sooner.
     """
-    if getattr(F.linear, "__module__", "") != "deepspeed.runtime.zero.linear":
+    if not has_replaced_linear():
         return contextlib.nullcontext()
     return patched(F, "linear", torch_private.LINEAR)
 

@@ -43,6 +43,8 @@ def _linear(layer: nn.Module, weight_owner: nn.Module, operands: Operands) -> Te
 
 
 def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    if not subclass.is_plain_linear(layer):
+        return _deferring(layer, input)  # type: ignore[no-any-return]
     return _linear(layer, layer, Operands(input, layer.weight, layer.bias))
 
 
@@ -51,23 +53,28 @@ def _tied_forward(layer: nn.Module, x: Tensor, weight: Tensor) -> Tensor:
     return _linear(layer, weight_owner_of(layer), Operands(x, weight))
 
 
+def _deferring(head: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Runs the head's own forward, and defers the product in it."""
+    original, fusion, given = subclass.own_forward(head), fusion_of(head), [*args, *kwargs.values()]
+    quantised, vocab = linear.is_quantised(head), heads.vocab_of(head)
+    if fusion is None or not given or (_thread.in_head and not quantised):
+        return original(head, *args, **kwargs)
+    may_defer = linear.may_defer(fusion, head, given[0], vocab)
+    if may_defer and quantised and len(given) == 1:
+        found = linear.quantised_logits(fusion, head, lambda x: original(head, x), given[0])
+        if found is not None:
+            return found
+    with patched(_thread, "in_head", True):
+        if not may_defer or quantised:
+            return original(head, *args, **kwargs)
+        with deepspeed.torchs_linear(), linear.DeferringProducts(fusion, head, given[0], vocab):
+            return original(head, *args, **kwargs)
+
+
 def _own_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def forward(head: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        fusion, given = fusion_of(head), [*args, *kwargs.values()]
-        quantised, vocab = linear.is_quantised(head), heads.vocab_of(head)
-        if fusion is None or not given or (_thread.in_head and not quantised):
-            return original(head, *args, **kwargs)
-        may_defer = linear.may_defer(fusion, head, given[0], vocab)
-        if may_defer and quantised and len(given) == 1:
-            found = linear.quantised_logits(fusion, head, lambda x: original(head, x), given[0])
-            if found is not None:
-                return found
-        with patched(_thread, "in_head", True):
-            if not may_defer or quantised:
-                return original(head, *args, **kwargs)
-            with deepspeed.torchs_linear(), linear.DeferringProducts(fusion, head, given[0], vocab):
-                return original(head, *args, **kwargs)
+        return _deferring(head, *args, **kwargs)
 
     return forward
 

@@ -45,7 +45,8 @@ def _obstacle(operands: Operands) -> str | None:
     """What the kernels do not accept goes to F.linear, which gives its own result or error."""
     if world.is_dtensor(operands.weight):
         return tensor_parallel.obstacle(operands) or _obstacle(split_sources.parts(operands))
-    if not all(map(torch_private.has_only_values, operands.tensors())):
+    are_plain = all(map(torch_private.has_only_values, operands.tensors()))
+    if not are_plain or torch_private.is_transforming():
         return "it was given a tensor subclass, or ran under vmap, a trace or forward-mode autograd"
     try:
         checks.check_head(*operands)

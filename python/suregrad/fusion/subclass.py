@@ -15,6 +15,7 @@ from torch import nn
 from suregrad._core import memory, torch_private
 from suregrad.fusion import heads
 from suregrad.fusion.record import fusion_of
+from suregrad.losses.heads import is_linear_patched
 
 PREFIX = "_suregrad_"  # of every attribute that `fuse` gives a module
 Forward = Callable[..., Any]
@@ -23,10 +24,22 @@ Forward = Callable[..., Any]
 class Fused:
     """Marks the subclasses made here. Without its record, a module of one behaves as before."""
 
+    _suregrad_class: Any  # the one that was subclassed
+
+
+def own_forward(module: Any) -> Forward:
+    """The forward that a module would run unfused. Libraries patch it, even after `fuse`."""
+    kind = module._suregrad_class if isinstance(module, Fused) else type(module)
+    return getattr(kind, "forward", nn.Module.forward)  # a scripted class has none
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return own_forward(module) is nn.Linear.forward and not is_linear_patched()
+
 
 @functools.cache
 def _subclass(base: Any, original: Forward, make_forward: Callable[[Forward], Forward]) -> type:
-    """`original` is the forward that the class has now, as libraries patch it."""
+    """`original` is the forward that the class has now, whose signature ours takes."""
 
     def reduce(module: nn.Module, protocol: int) -> Any:
         """Pickles the module as its original class, so that it loads without suregrad."""
@@ -46,7 +59,8 @@ def _subclass(base: Any, original: Forward, make_forward: Callable[[Forward], Fo
         return new
 
     members = {"__reduce_ex__": reduce, "__deepcopy__": deepcopy, "__module__": __name__}
-    return type(base.__name__, (base, Fused), {"forward": make_forward(original), **members})
+    members |= {"forward": make_forward(original), "_suregrad_class": base}
+    return type(base.__name__, (base, Fused), members)
 
 
 def _set_class(module: nn.Module, new: type) -> None:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from suregrad.layers import again, known_answers, operators
 
+_aten = torch.ops.aten  # a formula must not follow a library's patch of torch.nn.functional
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "relu_squared": lambda x: F.relu(x).square(),
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": _aten.relu,
+    "relu_squared": lambda x: _aten.relu(x).square(),
+    "silu": _aten.silu,
+    "gelu": _aten.gelu,
+    "gelu_tanh": lambda x: _aten.gelu(x, approximate="tanh"),
     "gelu_sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
@@ -32,11 +32,11 @@ class Projection(NamedTuple):
     scale: float = 1.0
 
     def formula(self, x: Tensor, dropped: Tensor | None = None) -> Tensor:
-        result = F.linear(x, self.weight, self.bias)
+        result: Tensor = _aten.linear(x, self.weight, self.bias)
         if self.lora_a is None or self.lora_b is None:
             return result
-        low = F.linear(x if dropped is None else dropped, self.lora_a)
-        return result + self.scale * F.linear(low, self.lora_b)
+        low = _aten.linear(x if dropped is None else dropped, self.lora_a)
+        return result.add(self.scale * _aten.linear(low, self.lora_b))
 
 
 class _Products(NamedTuple):

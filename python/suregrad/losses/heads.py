@@ -11,15 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from suregrad._core import torch_private
 from suregrad._core.patching import patched
-from suregrad.distributed import fsdp, world
+from suregrad.distributed import deepspeed, fsdp, world
 from suregrad.losses import usage
 from suregrad.losses.head_parts import HeadParts
 
 # Each computes F.linear of a layer's weight and bias. `fuse` adds its own.
 LINEAR_FORWARDS = [nn.Linear.forward]
+_WAS_PATCHED = getattr(nn.Linear.forward, "__globals__", None) is not vars(nn.modules.linear)
+
+
+def is_linear_patched() -> bool:
+    """Whether a library has replaced the code of nn.Linear, which may then compute anything."""
+    is_known = F.linear is torch_private.LINEAR or deepspeed.has_replaced_linear()
+    return _WAS_PATCHED or nn.Linear.forward is not LINEAR_FORWARDS[0] or not is_known
 
 
 def is_tied_linear(head: Any) -> bool:
@@ -33,7 +41,7 @@ def obstacle(layer: Any) -> str | None:
     name = type(layer).__name__
     if not isinstance(layer, nn.Linear):
         return f"{name} is not a torch.nn.Linear"
-    if type(layer).forward not in LINEAR_FORWARDS:
+    if type(layer).forward not in LINEAR_FORWARDS or is_linear_patched():
         return f"{name} has a forward of its own"
     if "forward" in vars(layer):
         return "its forward has been replaced, as accelerate's device_map and offloading do"

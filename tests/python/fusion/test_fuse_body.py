@@ -1,6 +1,7 @@
 """`fuse(model, layers=True)` changes nothing but the speed, and says what it left alone."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -10,11 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import suregrad
-from fusing import check_fused, fused_copy, layer_calls, outcome
+from fused_bodies import TOKENS, check, fused_body, own_loss, stirred
+from fusing import fused_copy, layer_calls, outcome
 from setups import adamw, causal_lm, with_lora
 from support import assert_close
 
-TOKENS = torch.arange(2 * 20).view(2, 20) * 7 % 23 + 1
 PADDED = torch.arange(20) >= torch.tensor([[0], [6]])
 EVERY_KERNEL = {"multiply", "activate", "activation_gradients", "norm", "norm_gradients", "rotate"}
 EVERY_KERNEL |= {"attention", "attention_gradients"}
@@ -22,27 +23,6 @@ EVERY_KERNEL |= {"attention", "attention_gradients"}
 PHI3_ATTENTION = (
     "attention" if transformers.__version__.startswith("4.46") else "rotary embedding and attention"
 )
-
-
-def own_loss(model):
-    return model(input_ids=TOKENS, labels=TOKENS).loss
-
-
-def stirred(model):
-    """Norms start at 1 and LoRA's B at 0, which would hide them."""
-    torch.manual_seed(2)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 or "lora_" in name:
-            nn.init.normal_(parameter, 0 if "lora_" in name else parameter.mean().item(), 0.2)
-    return model
-
-
-def check(model, loss_of=own_loss, fused=None, **options):
-    """Returns the operators that ran."""
-    fused = fused or fused_copy(model, layers=True)
-    with layer_calls() as calls:
-        check_fused(model, loss_of, fused, **{"exact": torch.float32, **options})
-    return calls
 
 
 @pytest.mark.parametrize(
@@ -258,77 +238,63 @@ def test_the_doctor_checks_it():
     assert {"multiply", "attention_gradients", "norm_gradients", "rotate"} <= set(calls)
 
 
-# ---- Modules that look like a known layer, and are not -------------------------------------------
+@pytest.mark.parametrize("when", ["before", "after", "undone"])
+@pytest.mark.parametrize(
+    "path", ["mlp", "mlp.act_fn", "mlp.up_proj", "input_layernorm", "self_attn", "F.linear"]
+)
+def test_patched_code_is_followed(path, when, monkeypatch):
+    model = stirred(causal_lm())
+    block = model.model.layers[0]
+    place = (F, "linear") if path == "F.linear" else (type(block.get_submodule(path)), "forward")
+    original = getattr(*place)
+
+    @functools.wraps(original, updated=())
+    def halved(*args, **kwargs):
+        result = original(*args, **kwargs)
+        return (result[0] / 2, *result[1:]) if isinstance(result, tuple) else result / 2
+
+    if when != "after":
+        monkeypatch.setattr(*place, halved)
+    fused = fused_copy(model, strict=False, layers=True)
+    own_loss(fused)
+    monkeypatch.setattr(*place, original if when == "undone" else halved)
+    assert check(model, fused=fused)["attention"] == 2
 
 
-class Normlike(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.gain, self.function, self.calls = nn.Parameter(torch.ones(8)), function, 0
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-class MLPlike(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.a, self.b, self.c = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 8)
-        self.function = function
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def unit(x, epsilon=1e-6):
-    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-
-
-def counting(module, x):
-    module.calls += 1
-    return unit(x) * module.gain
-
-
-class Rounding(nn.Linear):
-    def forward(self, x):
-        return super().forward(x.clamp(-1e4, 1e4))
-
-
-LOOKALIKES = {
-    "a detached factor": Normlike(lambda m, x: x * (unit(x) / x).detach() * m.gain),
-    "epsilon outside the root": Normlike(
-        lambda m, x: x / (x.square().mean(-1, True).sqrt() + 1e-6) * m.gain
-    ),
-    "a squared weight": Normlike(lambda m, x: unit(x) * m.gain.square()),
-    "over tokens": Normlike(lambda m, x: unit(x.mT).mT * m.gain),
-    "a far clamp": Normlike(lambda m, x: unit(x.clamp(max=1e6)) * m.gain),
-    "a counter": Normlike(counting),
-    "in place": Normlike(lambda m, x: unit(x.mul_(1)) * m.gain),
-    "a clamped gate": MLPlike(lambda m, x: m.c(F.silu(m.a(x).clamp(max=1e3)) * m.b(x))),
-    "a detached gate": MLPlike(lambda m, x: m.c(F.silu(m.a(x)).detach() * m.b(x))),
-    "a residual": MLPlike(lambda m, x: x + m.c(F.silu(m.a(x)) * m.b(x))),
-    "a scaled input": MLPlike(lambda m, x: m.c(F.silu(m.a(1.001 * x)) * m.b(x))),
-    "inner dropout": MLPlike(lambda m, x: m.c(F.dropout(F.silu(m.a(x)) * m.b(x), 1e-4))),
-    "nearly silu": MLPlike(lambda m, x: m.c(F.silu(1.001 * m.a(x)) * m.b(x))),
-    "a clamped linear": Rounding(8, 8),
-}
-ALIKES = {
-    "RMSNorm": Normlike(lambda m, x: m.gain * unit(x, 3e-4)),
-    "gated MLP with gelu": MLPlike(lambda m, x: m.c(m.a(x) * F.gelu(m.b(x)))),
-    "plain MLP with relu": nn.Sequential(
-        nn.Linear(8, 9), nn.ReLU(True), nn.Linear(9, 8), nn.Dropout()
-    ),
-    "LayerNorm": nn.LayerNorm(8, elementwise_affine=False),
-}
-
-
-@pytest.mark.parametrize("name", LOOKALIKES | ALIKES)
-def test_a_module_is_judged_by_what_it_does(name):
-    model = stirred(
-        nn.Sequential(nn.Embedding(30, 8), (LOOKALIKES | ALIKES)[name], nn.Linear(8, 30))
+@pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.grad(f)(x),
+        lambda f, x: torch.vmap(f)(x.expand(2)),
+        lambda f, x: torch.autograd.graph.disable_saved_tensors_hooks("")(f)(x),
+    ],
+    ids=["grad", "vmap", "no hooks"],
+)
+def test_a_transform_of_something_other_than_the_model(transform):
+    model = stirred(causal_lm())
+    fused, x = fused_copy(model, layers=True), torch.randn(2, 20, model.config.hidden_size)
+    own_loss(fused)
+    found, expected = (
+        transform(lambda y, m=m: (y * m(inputs_embeds=x).logits).square().sum(), torch.tensor(2.0))
+        for m in (fused, model)
     )
-    fused = fused_copy(model, head="2", layers=True)
-    check(model, lambda m: F.cross_entropy(m(TOKENS).mT, TOKENS), fused)
-    report = suregrad.fusion_report(fused)
-    assert report.layers.get("1") == (name if name in ALIKES else None)
-    assert ("1" in report.skipped) == (name in LOOKALIKES)
+    assert torch.equal(found, expected)
+
+
+def test_a_parametrization_can_be_removed():
+    model = stirred(causal_lm())
+    fused = copy.deepcopy(model)
+    nn.utils.parametrizations.weight_norm(layer := fused.model.layers[0].mlp.up_proj)
+    assert_close(own_loss(suregrad.fuse(fused, layers=True)), own_loss(model), 2e-6)
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert check(model, fused=fused)["activate"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_evaluates_padded_batches():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2)
+    fused, x = fused_body(encoder.eval()), torch.randn(2, 20, 8)
+    with torch.no_grad():
+        found, expected = (m(x, src_key_padding_mask=~PADDED.flip(1)) for m in (fused, encoder))
+    assert_close(found, expected, 2e-6)

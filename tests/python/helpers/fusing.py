@@ -70,6 +70,7 @@ def layer_calls():
     for dtypes in (
         [torch.float32],
         [torch.bfloat16],
+        [torch.float16],
         [torch.float32, torch.bfloat16],
         [torch.bfloat16] * 2,
     ):

@@ -103,6 +103,14 @@ def test_compiling_skips_nothing_that_was_added_to_a_plain_head(change):
     assert_same_gradients(*(torch.autograd.grad(x, [hidden, *head.parameters()]) for x in losses))
 
 
+def test_a_patch_of_torchs_linear_is_followed(monkeypatch):
+    head, linear = nn.Linear(WIDTH, VOCAB), F.linear
+    hidden, labels = torch.randn(6, WIDTH), torch.arange(6)
+    expected = F.cross_entropy(head(hidden) / 2, labels)
+    monkeypatch.setattr(F, "linear", lambda *operands: linear(*operands) / 2)
+    assert_close(suregrad.LinearCrossEntropyLoss(head)(hidden, labels), expected, 2e-6)
+
+
 def test_a_head_still_learns_from_a_later_call_under_the_same_autocast():
     head, hidden = Adapted(), torch.randn(4, WIDTH, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

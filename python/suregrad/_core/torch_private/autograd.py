@@ -23,6 +23,12 @@ def recording() -> Iterator[None]:
         yield
 
 
+def is_transforming() -> bool:
+    """Whether torch.func is at work, or hooks on saved tensors are forbidden, as under that."""
+    forbidden = not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return forbidden or torch._C._are_functorch_transforms_active()
+
+
 def in_function_forward() -> bool:
     """Whether the forward of a custom Function is running, which turns forward mode off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

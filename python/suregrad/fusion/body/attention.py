@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from suregrad._core import argument_checks, torch_private
 from suregrad.fusion.body import linears, record, rotary
 from suregrad.fusion.body.record import Layer, Unfit
-from suregrad.fusion.subclass import Forward
+from suregrad.fusion.subclass import Forward, own_forward
 from suregrad.layers import operators
 from suregrad.layers.attention import attention
 
@@ -39,12 +39,15 @@ def _attend(
 ) -> Tensor | None:
     """The arguments are torch's. What it would refuse is left to it."""
     mask = attn_mask
+    autocast = argument_checks.active_autocast("cpu")
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf).float()
+    elif mask is not None and autocast and mask.dtype in record.DTYPES:
+        mask = mask.to(autocast)  # as in torch, where float32's least value becomes -inf
     record.check_tensors([query, key, value, mask])
     if dropout_p or (mask is not None and mask.requires_grad and torch.is_grad_enabled()):
         raise Unfit("its attention has dropout, or a bias that is trained")
-    if autocast := argument_checks.active_autocast("cpu"):
+    if autocast:
         query, key, value = (each.to(autocast) for each in (query, key, value))
     if not _fit(query, key, value, mask, enable_gqa) or (is_causal and mask is not None):
         raise Unfit("the kernel does not take the shapes or dtypes of its attention")
@@ -53,7 +56,9 @@ def _attend(
     scale = query.shape[3] ** -0.5 if scale is None else scale
     result = attention(operators.Attention(query, key, value, mask, scale, bool(is_causal)))
     _running.get().kernels["attention"] = None
-    return result
+    # For such a mask torch's result is contiguous, and may be written to.
+    is_copied = mask is not None and mask.ndim == 3
+    return result.clone(memory_format=torch.contiguous_format) if is_copied else result
 
 
 def _fit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
@@ -83,21 +88,28 @@ class _Intercepting(record.OwnMode):
         return function(*args, **kwargs)
 
 
-def fused_forward(original: Forward) -> Forward:
-    with_rotary = rotary.rebound(original, _running.get)
+@functools.lru_cache(256)
+def _with_rotary(forward: Forward) -> Any:
+    return rotary.rebound(forward, _running.get)
 
+
+def fused_forward(original: Forward) -> Forward:
     @functools.wraps(original)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        own = own_forward(module)
         if torch.compiler.is_compiling() or not (layer := record.layer_of(module)):
-            return original(module, *args, **kwargs)
+            return own(module, *args, **kwargs)
         given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         if given is not None and not given.is_cpu:
             layer.obstacle = record.on_device(given)
-            return original(module, *args, **kwargs)
+            return own(module, *args, **kwargs)
+        if given is not None and given.is_nested:  # nn.TransformerEncoder then forbids any mode
+            layer.obstacle = "it is given a nested tensor"
+            return own(module, *args, **kwargs)
         token = _running.set(layer)
         try:
             with _Intercepting():
-                return with_rotary(module, *args, **kwargs)
+                return _with_rotary(own)(module, *args, **kwargs)
         finally:
             _running.reset(token)
 

@@ -1,10 +1,12 @@
 """Finds the modules of a body that the kernels might stand in for, and says what became of each."""
 
+import warnings
 from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
 
 from suregrad._core import torch_private
 from suregrad.backends import library
@@ -36,6 +38,14 @@ def _guess(module: nn.Module) -> tuple[Probe, int] | None:
     return None
 
 
+def _warn_of_kept_tensor(module: nn.Module) -> None:
+    warnings.warn(
+        f"fuse(layers=True) tried {type(module).__name__} on random values, and it stored a tensor "
+        "outside itself. It is left to torch. If it adds to a list, clear that before training.",
+        stacklevel=5,
+    )
+
+
 def _fuse(module: nn.Module) -> None:
     guess = _guess(module)
     if guess is None and not attention.might_attend(module):
@@ -52,6 +62,9 @@ def _fuse(module: nn.Module) -> None:
             layer.note(guess[0](module, like).kernel)
         except Unfit as reason:
             layer.obstacle = str(reason)
+            if isinstance(reason, record.KeepsTensors):
+                layer.probe = None  # another probe would leave another tensor there
+                _warn_of_kept_tensor(module)
     if layer.probe is mlps.probe_mlp and layer.obstacle:
         layer.probe = None  # attention has such linear layers too
     subclass.install(module, record.fused_forward if layer.probe else attention.fused_forward)
@@ -69,9 +82,9 @@ def fuse_body(root: nn.Module, heads: Collection[nn.Module] = ()) -> None:
     """Modules that are fused already stay as they are."""
     library.require()
     for module in _inner_first(root, heads):
-        # A lazy module changes its own class at its first call.
-        is_fixed = has_other_forward(module) or isinstance(module, LazyModuleMixin)
-        if not (is_fixed or layer_of(module) or fusion_of(module)):
+        # Torch changes the class of these, at their first call or to remove a parametrization.
+        is_changing = isinstance(module, LazyModuleMixin) or is_parametrized(module)
+        if not (is_changing or has_other_forward(module) or layer_of(module) or fusion_of(module)):
             _fuse(module)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from suregrad._core import argument_checks, torch_private
+from suregrad.fusion import subclass
 from suregrad.fusion.body import probing, record
 from suregrad.fusion.body.record import Unfit, layer_of
 from suregrad.layers.linear import Projection, linear
@@ -54,7 +55,7 @@ def might_be_linear(module: nn.Module) -> bool:
 
 
 def probe_linear(module: nn.Module, like: Tensor) -> Linear:
-    if nn.Linear.forward in (forward := type(module).forward, getattr(forward, "__wrapped__", 0)):
+    if subclass.is_plain_linear(module):
         return Linear(transposed=False, has_bias=True)
     weight, bias = module.weight, getattr(module, "bias", None)
     if not isinstance(weight, Tensor) or weight.ndim != 2 or not isinstance(bias, Tensor | None):

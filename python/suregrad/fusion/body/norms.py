@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     norm: Norm
     names: tuple[str | None, ...]  # of the weight and the bias
     dtype: torch.dtype  # of the result
+    keeps_order: bool = False  # of the input's dimensions in memory, or else it is contiguous
 
     @property
     def kernel(self) -> str:
@@ -25,7 +26,14 @@ class Plan(NamedTuple):
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
         weight, bias = (name and getattr(module, name) for name in self.names)
         record.check_tensors([weight, bias])
-        return self.norm.apply(x, weight, bias, self.dtype)
+        if x.is_contiguous() or not self.keeps_order:
+            return self.norm.apply(x, weight, bias, self.dtype)
+        if x.stride(-1) != 1 or 0 in x.stride():
+            raise Unfit("its input is expanded, or its features are not next to each other")
+        tokens = list(range(x.ndim - 1))
+        order = sorted(tokens, key=x.stride, reverse=True)
+        result = self.norm.apply(x.movedim(order, tokens), weight, bias, self.dtype)
+        return result.movedim(tokens, order)
 
 
 def vectors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -43,8 +51,12 @@ def might_be_norm(module: nn.Module) -> bool:
 def _candidates(
     numbers: list[float], names: list[str]
 ) -> Iterator[tuple[Norm, tuple[str | None, ...]]]:
-    """Epsilon is among the numbers that the module has given to operators."""
-    epsilons = {0.0, *(each for each in numbers if 0 < each < 1)}
+    """Epsilon is among the numbers that the module has given to operators.
+
+    It is never 0. A probe cannot tell that from a small one, and a row of zeros would give NaN.
+    """
+    if not (epsilons := {each for each in numbers if 0 < each < 1}):
+        raise Unfit("it has no epsilon, as an RMSNorm or a LayerNorm does")
     for epsilon, offset, centred, order in itertools.product(
         epsilons, (0.0, 1.0), (False, True), itertools.permutations(names)
     ):
@@ -97,4 +109,13 @@ def _probe(
         ):
             raise Unfit("it is no RMSNorm or LayerNorm over the last dimension")
         probing.check_gradients(found, expected(*best), [x, *vectors.values()], 4 * tolerance)
-    return Plan(*best, found.dtype)
+        keeps_order = _keeps_order(probing.replica(module, vectors), x)
+    return Plan(*best, found.dtype, keeps_order)
+
+
+def _keeps_order(replica: nn.Module, x: Tensor) -> bool:
+    """A caller may take a view that only the module's own layout allows."""
+    try:
+        return not probing.run(replica, x.mT.contiguous().mT).is_contiguous()
+    except Unfit:  # it takes only contiguous inputs
+        return False

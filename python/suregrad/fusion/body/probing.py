@@ -1,11 +1,12 @@
 """Runs a module's own code on random values, apart from the model, to learn what it computes.
 
-A probe shows more than the values that it tries. It allows only operators that have no threshold
-but 0, so code that agrees with a formula there has no clamp or branch that would show elsewhere.
+A probe shows more than the values that it tries. It allows no operator with a threshold but ReLU,
+which it must reach. So code that agrees with a formula has no clamp that would show elsewhere.
 """
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from suregrad._core import torch_private
-from suregrad.fusion.body.record import Unfit, settings
+from suregrad.fusion.body.record import KeepsTensors, Unfit, settings
 from suregrad.fusion.subclass import PREFIX
 
 _ALLOWED = frozenset(
@@ -30,6 +31,7 @@ class _OnlyAllowed(torch_private.DispatchMode):
     def __init__(self, numbers: list[float]) -> None:
         super().__init__()
         self._numbers = numbers
+        self.made: list[weakref.ref[Tensor]] = []
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -37,8 +39,20 @@ class _OnlyAllowed(torch_private.DispatchMode):
         name = function.overloadpacket.__name__
         if not function.is_view and name.removesuffix("_") not in _ALLOWED:
             raise Unfit(f"it calls {name}, which the kernel does not")
+        if any(isinstance(each, nn.Parameter) for each in torch_private.leaves(args)):
+            raise Unfit("it reads a parameter that is not its own")
+        if name.startswith("relu") and not args[0].min() < 0 < args[0].max():
+            raise Unfit("it has a threshold that the probe does not reach")
         self._numbers += [each for each in args if isinstance(each, float)]
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        self.made += [weakref.ref(x) for x in torch_private.leaves(result) if isinstance(x, Tensor)]
+        return result
+
+
+def _unseen(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For a copy that the probe itself keeps."""
+    with torch_private.modes_off():
+        return function(x)
 
 
 @contextlib.contextmanager
@@ -48,7 +62,7 @@ def apart(autocast: torch.dtype | None = None) -> Iterator[None]:
         torch_private.modes_off(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: _unseen(Tensor.detach, x), lambda x: x),
         torch.autocast("cpu", autocast, autocast is not None),
         torch.device("cpu"),
     ):
@@ -68,7 +82,7 @@ class Values:
 
 def token_shape(like: Tensor) -> list[int]:
     """A few tokens, in as many dimensions as `like` has them, each with a size of its own."""
-    return [*[1] * like.ndim, 2, 3, 5][4:] if like.ndim > 1 else []
+    return [*[1] * like.ndim, 2, 3, 5][4:]
 
 
 def replica(module: nn.Module, stand_ins: Mapping[Any, Any]) -> nn.Module:
@@ -96,7 +110,7 @@ def replica(module: nn.Module, stand_ins: Mapping[Any, Any]) -> nn.Module:
 
 
 def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = None) -> Any:
-    """Calls the model's own code. A module is a replica, and must not change itself.
+    """Calls the model's own code, which must not store a tensor or change its module, a replica.
 
     `numbers` receives those that its operators are given.
     """
@@ -106,16 +120,21 @@ def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = 
     def state() -> Any:
         return [*map(torch_private.version, tensors), is_module and settings(function)]  # type: ignore[arg-type]
 
-    before = state()
+    before, mode = state(), _OnlyAllowed([] if numbers is None else numbers)
     try:
-        with _OnlyAllowed([] if numbers is None else numbers):
-            result = (function.forward if is_module else function)(*args)  # type: ignore[attr-defined]
+        with mode:
+            # It gets views and we take copies, so that nothing of ours holds what the mode notes.
+            given = torch_private.mapped(Tensor, lambda x: x[...], args)
+            result = (function.forward if is_module else function)(*given)  # type: ignore[attr-defined]
+        given, result = None, torch_private.mapped(Tensor, Tensor.clone, result)
     except Unfit:
         raise
     except Exception as error:
         raise Unfit(f"it raised {type(error).__name__} on a probe") from error
     if state() != before:
         raise Unfit("it writes to its input or to itself")
+    if any(each() is not None for each in mode.made):
+        raise KeepsTensors("it stores a tensor outside itself")
     return result
 
 
@@ -158,14 +177,12 @@ class StandIn(nn.Module):
         return vars(self)["_probed"][1]  # type: ignore[no-any-return]
 
     def __call__(self, x: Tensor) -> Tensor:
-        self.inputs.append(x)
+        self.inputs.append(_unseen(Tensor.clone, x))
         return self.output[0].clone()  # which the caller may write to
 
 
 def is_copy(found: Any, source: Tensor) -> bool:
     """Whether it has the values of `source`, perhaps widened, and hands gradients back to it."""
-    if found is source:
-        return True
     if error(found, source.double()) > 0:
         return False
     check_gradients(found, source.double(), [source], 0)

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from suregrad._core import argument_checks, torch_private
-from suregrad.fusion.subclass import PREFIX, Forward
+from suregrad.fusion.subclass import PREFIX, Forward, own_forward
 
 ATTRIBUTE = f"{PREFIX}layer"
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -19,6 +21,10 @@ _NO_SETTINGS = frozenset({*vars(nn.Module()), ATTRIBUTE, "_probed"} - {"training
 
 class Unfit(Exception):
     """A module, or one call of it, is left to torch. The message completes "because ..."."""
+
+
+class KeepsTensors(Unfit):
+    """The module has put a probe's tensor somewhere outside itself."""
 
 
 class Plan(Protocol):
@@ -43,8 +49,9 @@ class Layer:
         self.obstacle: str | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        """Without the plans, whose keys hold the original's attributes."""
         new = Layer(self.probe)
-        new.plans, new.kernels, new.obstacle = dict(self.plans), dict(self.kernels), self.obstacle
+        new.kernels, new.obstacle = dict(self.kernels), self.obstacle
         return new
 
     def plan(self, module: nn.Module, x: Tensor) -> Plan:
@@ -76,7 +83,10 @@ def _frozen(value: Any) -> Hashable:
         return value.dtype, value.shape
     if isinstance(value, dict):
         return tuple((key, _frozen(each)) for key, each in value.items()) if value else ()
-    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple, set)) else id(value)
+    if isinstance(value, (list, tuple, set)):
+        return tuple(map(_frozen, value))
+    # A bound method compares its object by identity, and keeps another from taking its address.
+    return MethodType(id, value)
 
 
 def settings(module: nn.Module) -> Hashable:
@@ -85,7 +95,8 @@ def settings(module: nn.Module) -> Hashable:
     tensors = map(_frozen, torch_private.own_tensors(module).values())
     children = torch_private.children(module).values()
     inner = (id(x) if x is None or layer_of(x) else settings(x) for x in children)
-    return id(type(module)), *own, *tensors, *inner
+    code: Any = type(module), own_forward(module), F.linear
+    return *code, *own, *tensors, *inner
 
 
 def on_device(tensor: Tensor) -> str:
@@ -117,7 +128,7 @@ def _run(layer: Layer, module: nn.Module, given: list[Any]) -> Tensor | None:
     if len(given) != 1 or not isinstance(x := given[0], Tensor):
         raise Unfit("it is given something other than one tensor")
     check_tensors([x])
-    if not x.ndim or not x.numel() or is_too_few(x.numel() // x.shape[-1]):
+    if x.ndim < 2 or not x.numel() or is_too_few(x.numel() // x.shape[-1]):
         return None
     plan = layer.plan(module, x)
     result = plan.run(module, x)
@@ -141,6 +152,8 @@ def attempt(layer: Layer, run: Callable[[], Any]) -> Any:
     try:
         if mode := torch_private.other_function_mode(OwnMode):
             raise Unfit(f"a {type(mode).__name__} is watching torch's functions")
+        if torch_private.is_transforming():
+            raise Unfit("it runs under a transform of torch.func")
         with torch_private.function_modes_off():
             return run()
     except Unfit as reason:
@@ -155,6 +168,6 @@ def fused_forward(original: Forward) -> Forward:
             result = attempt(layer, lambda: _run(layer, module, [*args, *kwargs.values()]))
             if result is not None:
                 return result
-        return original(module, *args, **kwargs)
+        return own_forward(module)(module, *args, **kwargs)
 
     return forward
