@@ -25,12 +25,21 @@ class Fused:
     """Marks the subclasses made here. Without its record, a module of one behaves as before."""
 
     _suregrad_class: Any  # the one that was subclassed
+    _suregrad_forward: Any
 
 
 def own_forward(module: Any) -> Forward:
     """The forward that a module would run unfused. Libraries patch it, even after `fuse`."""
     kind = module._suregrad_class if isinstance(module, Fused) else type(module)
     return getattr(kind, "forward", nn.Module.forward)  # a scripted class has none
+
+
+def is_overridden(module: Any) -> bool:
+    """Whether a call of a fused module runs more than the forward that we gave its class."""
+    kind = type(module)
+    return isinstance(module, Fused) and (
+        kind.forward is not kind._suregrad_forward or kind.__call__ is not nn.Module.__call__
+    )
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -59,7 +68,8 @@ def _subclass(base: Any, original: Forward, make_forward: Callable[[Forward], Fo
         return new
 
     members = {"__reduce_ex__": reduce, "__deepcopy__": deepcopy, "__module__": __name__}
-    members |= {"forward": make_forward(original), "_suregrad_class": base}
+    forward = make_forward(original)
+    members |= {"forward": forward, "_suregrad_forward": forward, "_suregrad_class": base}
     return type(base.__name__, (base, Fused), members)
 
 

@@ -1,4 +1,4 @@
-"""Tells the user that fusing saves less than they expect."""
+"""Tells the user that fusing does not do what they expect."""
 
 import sys
 import warnings
@@ -19,9 +19,13 @@ class _NotFusedError(NotFusedWarning, RuntimeError):
 
 
 def _warn(fusion: Fusion, message: str, warning: type[Warning], error: type[Exception]) -> None:
-    """Warns at the nearest line outside torch and suregrad, or raises under `strict=True`."""
     if fusion.settings.strict:
         raise error(f"{message} This is an error because of strict=True.")
+    _warn_outside(message, warning)
+
+
+def _warn_outside(message: str, warning: type[Warning]) -> None:
+    """At the nearest line outside torch and suregrad."""
     frame, level = sys._getframe(), 1
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
@@ -38,6 +42,15 @@ def warn_of_building(fusion: Fusion, cause: str, shape: Sequence[int], where: st
         "values are right, but the memory and time that fuse() saves are lost."
     )
     _warn(fusion, message, LogitsMaterializedWarning, _BuiltError)
+
+
+def warn_of_stored_tensor(name: str) -> None:
+    _warn_outside(
+        f"fuse(layers=True) ran {name} on random values, and it stored a tensor outside itself. It "
+        "is left to torch. If it collects activations or losses, that one is among them: clear "
+        "them, and discard a step that has used them.",
+        UserWarning,
+    )
 
 
 def warn_of_unfused_step(fusion: Fusion, cause: str) -> None:

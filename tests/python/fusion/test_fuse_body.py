@@ -261,6 +261,27 @@ def test_patched_code_is_followed(path, when, monkeypatch):
     assert check(model, fused=fused)["attention"] == 2
 
 
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize("path", ["mlp.up_proj", "input_layernorm"])
+def test_a_subclass_that_is_given_after_fusing_is_followed(path, method):
+    def rolled(module, x):
+        return getattr(super(type(module), module), method)(x.roll(1, -1))
+
+    model = stirred(causal_lm())
+    fused = fused_copy(model, layers=True)
+    for each in (model, fused):
+        layer = each.model.layers[0].get_submodule(path)
+        layer.__class__ = type("Rolled", (type(layer),), {method: rolled})
+    assert check(model, fused=fused)["norm"] == 5
+
+
+def test_fusing_again_sees_a_patch_inside_a_rotary_function(monkeypatch):
+    model = stirred(causal_lm())
+    assert check(model, fused=(fused := fused_copy(model, layers=True)))["rotate"]
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", torch.neg)
+    assert not check(model, fused=suregrad.fuse(fused, layers=True))["rotate"]
+
+
 @pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")
 @pytest.mark.parametrize(
     "transform",

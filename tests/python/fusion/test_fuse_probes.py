@@ -123,6 +123,23 @@ def test_a_module_that_stores_a_tensor_elsewhere_goes_on_doing_so(which):
     assert_close(*stored, 2e-6)
 
 
+@pytest.mark.parametrize("clamped", [False, True])
+def test_a_module_that_starts_to_store_tensors_later_gets_a_warning(clamped):
+    stored = []
+
+    def storing(m, x):
+        stored.append(hidden := F.silu(m.a(x)) * m.b(x))
+        return m.c(hidden.clamp(max=1) if clamped else hidden)
+
+    fused, x = fused_body(ALIKES["gated MLP with gelu"]), torch.randn(20, 8)
+    fused.function = storing
+    with pytest.warns(UserWarning, match="MLPlike on random values"):
+        fused(x)
+    stored.clear()
+    fused(x)
+    assert [len(each) for each in stored] == [20]
+
+
 def test_a_factor_of_one_that_is_trained_elsewhere_gets_its_gradient():
     module = MLPlike(lambda m, x: m.c(F.silu(m.a(x)) * m.b(x) * m.shared.factor))
     module.shared = types.SimpleNamespace(factor=nn.Parameter(torch.tensor(1.0)))

@@ -1,6 +1,5 @@
 """Finds the modules of a body that the kernels might stand in for, and says what became of each."""
 
-import warnings
 from collections.abc import Collection, Iterator
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from suregrad._core import torch_private
 from suregrad.backends import library
 from suregrad.fusion import subclass
-from suregrad.fusion.body import attention, linears, mlps, norms, record
+from suregrad.fusion.body import attention, linears, mlps, norms, record, rotary
 from suregrad.fusion.body.record import Layer, Probe, Unfit, layer_of
 from suregrad.fusion.heads import has_other_forward
 from suregrad.fusion.record import fusion_of
@@ -38,14 +37,6 @@ def _guess(module: nn.Module) -> tuple[Probe, int] | None:
     return None
 
 
-def _warn_of_kept_tensor(module: nn.Module) -> None:
-    warnings.warn(
-        f"fuse(layers=True) tried {type(module).__name__} on random values, and it stored a tensor "
-        "outside itself. It is left to torch. If it adds to a list, clear that before training.",
-        stacklevel=5,
-    )
-
-
 def _fuse(module: nn.Module) -> None:
     guess = _guess(module)
     if guess is None and not attention.might_attend(module):
@@ -64,7 +55,6 @@ def _fuse(module: nn.Module) -> None:
             layer.obstacle = str(reason)
             if isinstance(reason, record.KeepsTensors):
                 layer.probe = None  # another probe would leave another tensor there
-                _warn_of_kept_tensor(module)
     if layer.probe is mlps.probe_mlp and layer.obstacle:
         layer.probe = None  # attention has such linear layers too
     subclass.install(module, record.fused_forward if layer.probe else attention.fused_forward)
@@ -81,6 +71,7 @@ def _inner_first(module: nn.Module, left_out: Collection[nn.Module]) -> Iterator
 def fuse_body(root: nn.Module, heads: Collection[nn.Module] = ()) -> None:
     """Modules that are fused already stay as they are."""
     library.require()
+    rotary.forget()
     for module in _inner_first(root, heads):
         # Torch changes the class of these, at their first call or to remove a parametrization.
         is_changing = isinstance(module, LazyModuleMixin) or is_parametrized(module)

@@ -6,6 +6,7 @@ which it must reach. So code that agrees with a formula has no clamp that would 
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 
 from suregrad._core import torch_private
 from suregrad.fusion.body.record import KeepsTensors, Unfit, settings
-from suregrad.fusion.subclass import PREFIX
+from suregrad.fusion.subclass import PREFIX, own_forward
+from suregrad.fusion.warning import warn_of_stored_tensor
 
 _ALLOWED = frozenset(
     """
@@ -120,22 +122,32 @@ def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = 
     def state() -> Any:
         return [*map(torch_private.version, tensors), is_module and settings(function)]  # type: ignore[arg-type]
 
-    before, mode = state(), _OnlyAllowed([] if numbers is None else numbers)
+    before, mode, reason = state(), _OnlyAllowed([] if numbers is None else numbers), None
     try:
-        with mode:
-            # It gets views and we take copies, so that nothing of ours holds what the mode notes.
-            given = torch_private.mapped(Tensor, lambda x: x[...], args)
-            result = (function.forward if is_module else function)(*given)  # type: ignore[attr-defined]
-        given, result = None, torch_private.mapped(Tensor, Tensor.clone, result)
-    except Unfit:
-        raise
-    except Exception as error:
-        raise Unfit(f"it raised {type(error).__name__} on a probe") from error
+        result = _call(function, args, mode)
+    except Exception as error:  # its traceback holds tensors too, so only its text is kept
+        reason = (
+            str(error)
+            if isinstance(error, Unfit)
+            else f"it raised {type(error).__name__} on a probe"
+        )
     if state() != before:
         raise Unfit("it writes to its input or to itself")
     if any(each() is not None for each in mode.made):
+        warn_of_stored_tensor(getattr(function, "__name__", type(function).__name__))
         raise KeepsTensors("it stores a tensor outside itself")
+    if reason is not None:
+        raise Unfit(reason)
     return result
+
+
+def _call(function: Any, args: Sequence[Any], mode: _OnlyAllowed) -> Any:
+    """It gets views and we take copies, so that nothing of ours holds what the mode has noted."""
+    if isinstance(function, nn.Module):
+        function = functools.partial(own_forward(function), function)
+    with mode:
+        result = function(*torch_private.mapped(Tensor, lambda x: x[...], args))
+    return torch_private.mapped(Tensor, Tensor.clone, result)
 
 
 def error(found: Any, expected: Tensor) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from suregrad._core import argument_checks, torch_private
-from suregrad.fusion.subclass import PREFIX, Forward, own_forward
+from suregrad.fusion.subclass import PREFIX, Forward, is_overridden, own_forward
 
 ATTRIBUTE = f"{PREFIX}layer"
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -118,10 +118,14 @@ def check_tensors(tensors: Iterable[Any]) -> None:
 
 
 def check_unobserved(modules: Iterable[nn.Module]) -> None:
-    """A kernel that does the work of these modules would skip their hooks."""
+    """A kernel that does the work of these modules would skip their hooks and wrappers."""
     for each in modules:
         if torch_private.is_observed(each) or "forward" in vars(each):
             raise Unfit(f"the {type(each).__name__} in it has hooks, so its parts are fused singly")
+        if is_overridden(each):
+            raise Unfit(
+                f"the {type(each).__name__} in it is wrapped, so its parts are fused singly"
+            )
 
 
 def _run(layer: Layer, module: nn.Module, given: list[Any]) -> Tensor | None:

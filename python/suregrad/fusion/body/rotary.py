@@ -52,13 +52,17 @@ def _probe(
         for each in itertools.product((None, 1, 2, 0), range(len(_SPREADS)), (False, True))
     ]
     values = probing.Values()
+
+    def rotary_embedding(named: dict[str, Any]) -> Any:
+        return function(**named)
+
     for exact in (True, False):
         with probing.apart(None if exact else argument_checks.active_autocast("cpu")):
             given = {
                 name: values(shape, torch.float32 if exact else bound[name].dtype)
                 for name, shape in shapes.items()
             }
-            found = probing.run(lambda named: function(**named), bound | given)
+            found = probing.run(rotary_embedding, bound | given)
             found = list(found) if type(found) is tuple and len(rotated) > 1 else [found]
             tolerance = max(probing.TOLERANCE[x.dtype] for x in given.values())
             plans = [
@@ -96,6 +100,11 @@ def _parameters(function: Any) -> list[str]:
 
 
 _known: dict[Hashable, _Plan | str] = {}
+
+
+def forget() -> None:
+    """A library may have patched what a function calls since its probe."""
+    _known.clear()
 
 
 def _run(layer: Layer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
