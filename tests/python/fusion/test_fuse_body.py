@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import math
 
 import pytest
 import torch
@@ -280,6 +281,17 @@ def test_fusing_again_sees_a_patch_inside_a_rotary_function(monkeypatch):
     assert check(model, fused=(fused := fused_copy(model, layers=True)))["rotate"]
     monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", torch.neg)
     assert not check(model, fused=suregrad.fuse(fused, layers=True))["rotate"]
+
+
+def test_a_rotary_function_that_scales_long_sequences_is_left_to_torch(monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    rotate = llama.apply_rotary_pos_emb
+
+    def scaled_rotation(q, k, cos, sin):
+        return rotate(q * max(1, math.log(q.shape[2], 16)), k, cos, sin)
+
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", scaled_rotation)
+    assert set(check(stirred(causal_lm()))) == EVERY_KERNEL - {"rotate"}
 
 
 @pytest.mark.filterwarnings("ignore::suregrad.LogitsMaterializedWarning")

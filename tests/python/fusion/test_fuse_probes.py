@@ -64,6 +64,13 @@ LOOKALIKES = {
     "inner dropout": MLPlike(lambda m, x: m.c(F.dropout(F.silu(m.a(x)) * m.b(x), 1e-4))),
     "nearly silu": MLPlike(lambda m, x: m.c(F.silu(1.001 * m.a(x)) * m.b(x))),
     "a far ReLU": MLPlike(lambda m, x: m.c(F.silu((y := m.a(x)) - (y - 50).relu()) * m.b(x))),
+    "a scale for long inputs": Normlike(lambda m, x: unit(x) * m.gain * max(1, x.shape[1] / 16)),
+    "a gate for long inputs": MLPlike(
+        lambda m, x: m.c((F.silu if x.shape[1] < 16 else F.gelu)(m.a(x)) * m.b(x))
+    ),
+    "another gate without gradients": MLPlike(
+        lambda m, x: m.c((F.silu if torch.is_grad_enabled() else F.gelu)(m.a(x)) * m.b(x))
+    ),
     "no epsilon": Normlike(lambda m, x: unit(x, 0) * m.gain),
     "a clamped linear": Rounding(8, 8),
 }
@@ -89,13 +96,13 @@ def test_a_module_is_judged_by_what_it_does(name):
     assert ("1" in report.skipped) == (name in LOOKALIKES)
 
 
-@pytest.mark.parametrize("width", [32, 64, 128, 384, 768])
+@pytest.mark.parametrize("width", [32, 64, 128, 384, 768, 16384])
 def test_an_epsilon_too_small_for_the_probe_still_guards_a_row_of_zeros(width):
     fused = fused_body(nn.LayerNorm(width, eps=1e-12).half())
     with layer_calls() as calls:
-        for tokens in ([20], [2, 20], [2, 2, 20]):
+        for tokens in ([20], [2, 20], [2, 2, 20], [2, 1, 2, 20]):
             assert fused(torch.zeros(*tokens, width).half()).eq(0).all()
-    assert calls["norm"] == 3
+    assert calls["norm"] == 4
 
 
 def test_one_token_without_a_batch():

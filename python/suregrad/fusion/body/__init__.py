@@ -4,5 +4,6 @@ No architecture is named here. `install.py` gives each module that might be a kn
 (`record.py`). A probe (`probing.py`) then runs the module's own forward on a copy with random
 values, and compares it with the kernel's formula. It does so again whenever the module's settings
 or its input's dtype change. `linears.py`, `mlps.py`, `norms.py` and `rotary.py` hold the probes,
-and `attention.py` intercepts calls of `scaled_dot_product_attention`.
+`steadiness.py` extends them to other lengths, and `attention.py` intercepts calls of
+`scaled_dot_product_attention`.
 """

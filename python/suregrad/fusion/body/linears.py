@@ -66,7 +66,7 @@ def probe_linear(module: nn.Module, like: Tensor) -> Linear:
             tensors = {"weight": values(weight.shape, dtype)}
             tensors |= {} if bias is None else {"bias": values(bias.shape, dtype)}
             x = values([*probing.token_shape(like), like.shape[-1]], dtype)
-            found = probing.run(probing.replica(module, tensors), x)
+            found = probing.run(probing.replica(module, tensors), x, is_first=rounded is None)
             plan = _fitting(found, x, tensors, probing.TOLERANCE[rounded or dtype])
             if found.dtype != (rounded or dtype):
                 raise Unfit("it changes the dtype")
@@ -175,7 +175,7 @@ def probe_lora(module: nn.Module, like: Tensor) -> LoRA:
         }
         dropouts = [y for y in named if type(y) is nn.Dropout and y.training and y.p > 0]
         parts |= {each: probing.StandIn(values(x.shape, torch.float32)) for each in dropouts}
-        found = probing.run(probing.replica(module, parts), x)
+        found = probing.run(probing.replica(module, parts), x, is_first=True)
         called = {named[each]: part for each, part in parts.items() if part.inputs}
         if any(len(part.inputs) > 1 for part in called.values()) or "base_layer" not in called:
             raise Unfit("it does not call each of its parts once")

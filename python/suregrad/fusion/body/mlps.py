@@ -92,7 +92,9 @@ def _probe(
             if type(each) is nn.Dropout and each.training and each.p > 0
         }
         stand_ins = {children[name]: each for name, each in (layers | dropouts).items()}
-        found = probing.run(probing.replica(module, stand_ins), x)
+        found = probing.run(
+            probing.replica(module, stand_ins), x, is_first=activations is ACTIVATIONS
+        )
         dropouts = {name: each for name, each in dropouts.items() if each.inputs}
         if any(len(each.inputs) != 1 for each in (layers | dropouts).values()) or len(dropouts) > 1:
             raise Unfit("it does not call each of its linear layers once, with one dropout at most")

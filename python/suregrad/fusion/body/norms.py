@@ -91,7 +91,9 @@ def _probe(
         )
         vectors = {name: values([width], dtype) for name, dtype in dtypes.items() if name}
         numbers: list[float] = []
-        found = probing.run(probing.replica(module, vectors), x, numbers=numbers)
+        found = probing.run(
+            probing.replica(module, vectors), x, numbers=numbers, is_first=autocast is None
+        )
         exact = {None: None} | {name: each.double() for name, each in vectors.items()}
 
         def expected(norm: Norm, names: tuple[str | None, ...]) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from suregrad._core import torch_private
 from suregrad.fusion.body.record import KeepsTensors, Unfit, settings
+from suregrad.fusion.body.steadiness import check_steady
 from suregrad.fusion.subclass import PREFIX, own_forward
 from suregrad.fusion.warning import warn_of_stored_tensor
 
@@ -111,10 +112,15 @@ def replica(module: nn.Module, stand_ins: Mapping[Any, Any]) -> nn.Module:
     return new
 
 
-def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = None) -> Any:
+def run(
+    function: Callable[..., Any],
+    *args: Any,
+    numbers: list[float] | None = None,
+    is_first: bool = False,
+) -> Any:
     """Calls the model's own code, which must not store a tensor or change its module, a replica.
 
-    `numbers` receives those that its operators are given.
+    `numbers` receives those that its operators are given. A probe's first run also traces it.
     """
     tensors = [x for x in torch_private.leaves(args) if isinstance(x, Tensor)]
     is_module = isinstance(function, nn.Module)
@@ -126,11 +132,8 @@ def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = 
     try:
         result = _call(function, args, mode)
     except Exception as error:  # its traceback holds tensors too, so only its text is kept
-        reason = (
-            str(error)
-            if isinstance(error, Unfit)
-            else f"it raised {type(error).__name__} on a probe"
-        )
+        raised = f"it raised {type(error).__name__} on a probe"
+        reason = str(error) if isinstance(error, Unfit) else raised
     if state() != before:
         raise Unfit("it writes to its input or to itself")
     if any(each() is not None for each in mode.made):
@@ -138,6 +141,8 @@ def run(function: Callable[..., Any], *args: Any, numbers: list[float] | None = 
         raise KeepsTensors("it stores a tensor outside itself")
     if reason is not None:
         raise Unfit(reason)
+    if is_first:
+        check_steady(function, *args)
     return result
 
 
@@ -189,6 +194,8 @@ class StandIn(nn.Module):
         return vars(self)["_probed"][1]  # type: ignore[no-any-return]
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.is_meta:  # for `check_steady`
+            return x.new_empty(*x.shape[:-1], self.output[0].shape[-1], dtype=self.output[0].dtype)
         self.inputs.append(_unseen(Tensor.clone, x))
         return self.output[0].clone()  # which the caller may write to
 

@@ -62,7 +62,7 @@ def _probe(
                 name: values(shape, torch.float32 if exact else bound[name].dtype)
                 for name, shape in shapes.items()
             }
-            found = probing.run(rotary_embedding, bound | given)
+            found = probing.run(rotary_embedding, bound | given, is_first=exact)
             found = list(found) if type(found) is tuple and len(rotated) > 1 else [found]
             tolerance = max(probing.TOLERANCE[x.dtype] for x in given.values())
             plans = [
