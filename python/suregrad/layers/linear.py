@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from suregrad._core import torch_private
 from suregrad.layers import again, known_answers, operators
 
 _aten = torch.ops.aten  # a formula must not follow a library's patch of torch.nn.functional
@@ -32,11 +33,11 @@ class Projection(NamedTuple):
     scale: float = 1.0
 
     def formula(self, x: Tensor, dropped: Tensor | None = None) -> Tensor:
-        result: Tensor = _aten.linear(x, self.weight, self.bias)
+        result: Tensor = torch_private.LINEAR(x, self.weight, self.bias)
         if self.lora_a is None or self.lora_b is None:
             return result
-        low = _aten.linear(x if dropped is None else dropped, self.lora_a)
-        return result.add(self.scale * _aten.linear(low, self.lora_b))
+        low = torch_private.LINEAR(x if dropped is None else dropped, self.lora_a)
+        return result.add(self.scale * torch_private.LINEAR(low, self.lora_b))
 
 
 class _Products(NamedTuple):

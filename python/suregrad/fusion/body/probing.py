@@ -124,13 +124,14 @@ def run(
     """
     tensors = [x for x in torch_private.leaves(args) if isinstance(x, Tensor)]
     is_module = isinstance(function, nn.Module)
+    code = functools.partial(own_forward(function), function) if is_module else function
 
     def state() -> Any:
         return [*map(torch_private.version, tensors), is_module and settings(function)]  # type: ignore[arg-type]
 
     before, mode, reason = state(), _OnlyAllowed([] if numbers is None else numbers), None
     try:
-        result = _call(function, args, mode)
+        result = _call(code, args, mode)
     except Exception as error:  # its traceback holds tensors too, so only its text is kept
         raised = f"it raised {type(error).__name__} on a probe"
         reason = str(error) if isinstance(error, Unfit) else raised
@@ -142,14 +143,12 @@ def run(
     if reason is not None:
         raise Unfit(reason)
     if is_first:
-        check_steady(function, *args)
+        check_steady(code, *args)
     return result
 
 
 def _call(function: Any, args: Sequence[Any], mode: _OnlyAllowed) -> Any:
     """It gets views and we take copies, so that nothing of ours holds what the mode has noted."""
-    if isinstance(function, nn.Module):
-        function = functools.partial(own_forward(function), function)
     with mode:
         result = function(*torch_private.mapped(Tensor, lambda x: x[...], args))
     return torch_private.mapped(Tensor, Tensor.clone, result)

@@ -4,15 +4,13 @@ A probe has a few tokens and gradients. So the code is also traced on the meta d
 that and once with a great many tokens and no gradients. Both must do the same arithmetic.
 """
 
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from suregrad._core import torch_private
 from suregrad.fusion.body.record import Unfit
-from suregrad.fusion.subclass import own_forward
 
 # They do no arithmetic, and their arguments may be sizes.
 _MOVES = frozenset("clone copy_ _to_copy _unsafe_view empty empty_like new_empty repeat".split())  # noqa: SIM905
@@ -54,8 +52,6 @@ def _trace(function: Any, args: Any, factor: int) -> list[Any]:
 
 def check_steady(function: Any, *args: Any) -> None:
     """For what `probing.run` has passed, which therefore has no effect but its result."""
-    if isinstance(function, nn.Module):
-        function = functools.partial(own_forward(function), function)
     ndim = max(x.ndim for x in torch_private.leaves(args) if isinstance(x, Tensor))
     factor = 2 ** (_GROWTH_BITS // min(ndim - 1, 3))
     if _trace(function, args, 1) != _trace(function, args, factor):
